@@ -1,0 +1,143 @@
+"""What a back end is. Plugins subclass Backend, or one of the built-in two."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import plural
+from cwl_cuda.base.plugins import load_plugin
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.launch.command import Command
+from cwl_cuda.request.model import Need
+from cwl_cuda.usage.report import GpuRecord
+from cwl_cuda.usage.sampler import Usage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit:
+    """What a need can have here. Under an unmet hint, what it falls back to."""
+
+    cores: float = 1
+    ram: int = 0
+    count_min: int = 0
+    count_max: int = 0
+    problem: str | None = None  # why the need is not met in full
+    refused: bool = False  # and therefore cannot run
+
+    def fallback(self) -> str:
+        """Return the warning for an unmet hint."""
+        return f"runs with {plural(self.count_max, 'GPU')}, as its hint is not met: {self.problem}"
+
+
+@dataclass(eq=False, kw_only=True)
+class Step:
+    """One run of a CommandLineTool."""
+
+    name: str
+    need: Need
+    fit: Fit
+    gpu_count: int = 0  # settled by `ready`
+    refusal: str | None = None  # set by `ready` for a step that can no longer run
+    log_out: IO[Any] | None = None  # for the output that the tool does not capture
+    log_err: IO[Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How a command ended. With a `failure` the step has failed, whatever its exit code."""
+
+    exit_code: int = 1
+    failure: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    host: str | None = None
+    gpus: Sequence[GpuRecord] = ()
+    cpus: str | None = None
+    shared: bool = False
+    usage: Usage | None = None
+
+
+class Backend(abc.ABC):
+    """Decides when steps start, and runs their commands. One serves one run.
+
+    `run` is called in a thread of its own for each step; all else in the run's main thread.
+    A subclass need only have `run`: the rest gives each step its minimum, first come first served.
+    """
+
+    remote = False  # whether commands run on other hosts, which fetch their own Docker images
+
+    def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
+        self.settings = settings
+        self.parallel = parallel
+        self.max_cores = max_cores  # --parallel-max, or 0
+        self.stop = Stop()
+        self.max_running = 16  # steps, under --parallel
+        self._queue: deque[Step] = deque()
+        self._running: set[Step] = set()
+
+    def open(self, folders: Sequence[str]) -> None:  # noqa: B027
+        """Prepare to run steps that work in these folders, or raise CwlCudaError."""
+
+    def assess(self, need: Need) -> Fit:
+        """Hold a need against all that the back end has, busy or not."""
+        count = need.gpu.count_min if need.gpu else 0
+        return Fit(cores=need.cores_min, ram=need.ram_min, count_min=count, count_max=count)
+
+    def obtainable(self, step: Step) -> int:
+        """Return the GPUs that the step would get now, to look for it in the cache."""
+        return step.fit.count_max
+
+    def enqueue(self, step: Step) -> None:
+        """Queue a step whose fit is not refused."""
+        self._queue.append(step)
+
+    def ready(self) -> list[Step]:
+        """Return the steps that start now. Called at least 20 times a second while any waits."""
+        started = []
+        while self._queue and len(self._running) < (self.max_running if self.parallel else 1):
+            cores = sum(step.fit.cores for step in (*self._running, self._queue[0]))
+            if self._running and cores > (self.max_cores or math.inf):
+                break
+            step = self._queue.popleft()
+            step.gpu_count = step.fit.count_max
+            self._running.add(step)
+            started.append(step)
+        return started
+
+    @abc.abstractmethod
+    def run(self, step: Step, command: Command) -> Outcome:
+        """Run the command to its end, or until `self.stop` is set."""
+
+    def release(self, step: Step) -> None:
+        """Take back what `ready` gave the step, whether or not it ran."""
+        self._running.discard(step)
+
+    def gpus(self) -> list[GpuRecord]:
+        """Return the GPUs that the run could have used, where they are known."""
+        return []
+
+    def board(self) -> list[tuple[str, str]]:
+        """Return a label and the holders of each GPU, for the live view."""
+        return []
+
+    def close(self) -> None:
+        """End the run."""
+        self.stop.close()
+
+
+def load_backend(settings: Settings, *, parallel: bool, max_cores: int) -> Backend:
+    """Return the back end that the settings name."""
+    kind = load_plugin("cwl_cuda.backends", settings.backend, "back end")
+    if not (isinstance(kind, type) and issubclass(kind, Backend)) or kind.__abstractmethods__:
+        raise CwlCudaError(
+            f"the back end {settings.backend!r} is not a subclass of cwl_cuda.Backend with a "
+            "`run` method. Mend the plugin, or choose another with --backend."
+        )
+    return kind(settings, parallel=parallel, max_cores=max_cores)

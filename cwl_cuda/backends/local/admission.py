@@ -1,0 +1,225 @@
+"""When steps start on this host: their claims, and what becomes of those that wait in vain."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cwl_cuda.backends.base import Fit, Step
+from cwl_cuda.backends.local.budget import Budget
+from cwl_cuda.base.log import Once, logger, plural
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.hardware.load import open_machine
+from cwl_cuda.hardware.machine import Machine
+from cwl_cuda.hardware.masks import keep_only
+from cwl_cuda.hardware.monitor import Monitor
+from cwl_cuda.leases.broker import Broker
+from cwl_cuda.leases.claims import Claim, Outside, Tenant
+from cwl_cuda.leases.scheduler import Entry, Line, Scheduler
+from cwl_cuda.placement.choose import is_blind, is_bounded, load_policy
+from cwl_cuda.placement.eligibility import assess, unchecked
+from cwl_cuda.placement.place import BLIND
+from cwl_cuda.request.model import GpuRequest, Need
+
+_WORTH_SAYING = 0.2  # seconds of waiting
+
+
+class Admission:
+    """One run's queue. It looks at the hardware when the first step asks for a GPU."""
+
+    def __init__(self, settings: Settings, parallel: bool, max_cores: int) -> None:
+        self.monitor: Monitor | None = None
+        self.broker: Broker | None = None
+        self._settings = settings
+        self._once = Once()
+        # A described machine is read at once, so that a mistake in its file is never overlooked.
+        self._opened = bool(settings.machine or settings.simulate)
+        machine = open_machine(settings) if self._opened else Machine()
+        simulated = machine if machine.simulated else None
+        self._budget = Budget.of(simulated, max_cores, settings.steps_per_gpu) if parallel else None
+        # A serial run is one with a budget of one step.
+        limits = (self._budget.cores, self._budget.ram) if self._budget else (1, 0)
+        self.scheduler: Scheduler[Step] = Scheduler(machine, *limits)
+        self._claims: dict[Need, tuple[Fit, Claim]] = {}
+        self._held_since: dict[Line[Step], float] = {}
+        self._announced: set[Line[Step]] = set()
+
+    @property
+    def machine(self) -> Machine:
+        """The machine, as far as it has been looked at."""
+        return self.scheduler.machine
+
+    def assess(self, need: Need) -> tuple[Fit, Claim]:
+        """Return what the need can have, and the claim to queue it with."""
+        if need not in self._claims:
+            self._claims[need] = self._assess(need)
+        return self._claims[need]
+
+    def add(self, step: Step) -> None:
+        """Queue a step."""
+        self.scheduler.add(step, self.assess(step.need)[1])
+
+    def start(self) -> tuple[list[Entry[Step]], list[Step]]:
+        """Return the steps that start now, and those that have been refused."""
+        if not self.broker or not any(claim.count_max for claim in self.scheduler.lines):
+            if self.broker:
+                self.broker.withdraw()
+            return list(self.scheduler.start(Outside())), []
+        started = self.broker.start()
+        for entry in started:
+            if line := self.scheduler.lines.get(entry.claim):
+                self._held_since.pop(line, None)
+        refused = [*self._drop_lost_gpus(self.broker), *self._review_waits(self.broker)]
+        return started, refused
+
+    def _open(self) -> None:
+        if not self._opened:
+            self._opened = True
+            self.scheduler.machine = open_machine(self._settings)
+        if self.machine.pool and not self.broker:
+            self.monitor = Monitor(self.machine.simulated)
+            fraction = self._settings.gpu_busy_fraction
+            self.broker = Broker(self.scheduler, self.machine, self.monitor, fraction)
+
+    def _assess(self, need: Need) -> tuple[Fit, Claim]:
+        fit, claim = Fit(cores=need.cores_min, ram=need.ram_min), Claim(cores=1)
+        if budget := self._budget:
+            cores, ram = budget.share(need)
+            refusal = budget.refusal(need)
+            fit = Fit(cores=cores, ram=ram, problem=refusal, refused=bool(refusal))
+            claim = Claim(cores=max(1, min(cores, budget.cores)), ram=min(ram, budget.ram))
+            if cores > budget.cores and not refusal:
+                self._once.say(
+                    f"A step needs {cores} cores, and there are {budget.cores}; it runs alone."
+                )
+        if (request := need.gpu) is None or request.count_max == 0 or fit.refused:
+            return fit, claim
+        policy = request.policy or self._settings.gpu_policy
+        load_policy(policy)
+        if self._settings.gpu_count == "min":
+            request = replace(request, count_max=request.count_min)
+        self._open()
+        found = assess(self.machine, request)
+        refused = bool(found.problem and request.required)
+        counts = request if refused else found
+        fit = replace(
+            fit,
+            count_min=counts.count_min,
+            count_max=counts.count_max,
+            problem=found.problem,
+            refused=refused,
+        )
+        if found.count_max and not refused:
+            self._note_limits(request, policy, found.candidates, found.count_max)
+            claim = replace(
+                claim,
+                candidates=found.candidates,
+                count_min=found.count_min,
+                count_max=found.count_max,
+                link_min=found.link_min,
+                policy=policy,
+                tenant=self._tenant(request, found.count_max),
+                cpu_binding=request.cpu_binding or self._settings.cpu_binding,
+                cpus=math.ceil(need.cores_min),
+            )
+        return fit, claim
+
+    def _tenant(self, request: GpuRequest, count: int) -> Tenant:
+        if request.share and not request.vram_mib:
+            self._once.say(
+                f"{request.where}: share needs vramMin, the memory to book. Without it the step "
+                "does not share."
+            )
+        slots = self._settings.steps_per_gpu if count == 1 and request.share is not False else 1
+        return Tenant(bool(request.share and request.vram_mib), slots, request.vram_mib or 0)
+
+    def _note_limits(
+        self, request: GpuRequest, policy: str, gpus: tuple[int, ...], count: int
+    ) -> None:
+        machine = self.machine
+        if unknown := unchecked(machine, request):
+            self._once.say(
+                f"This machine's description does not give the {' or '.join(unknown)} of its "
+                "GPUs. What is unknown is not checked.",
+                key="unchecked",
+            )
+        if len(gpus) > 1 and (
+            is_blind(machine, policy) or (request.link_min and not machine.links)
+        ):
+            self._once.say(BLIND)
+        elif is_bounded(machine, gpus, count, policy):
+            self._once.say(
+                f"Choosing {count} of {len(gpus)} GPUs uses a bounded search, "
+                "which may miss the best.",
+                key="bounded",
+                level=logging.INFO,
+            )
+
+    def _drop_lost_gpus(self, broker: Broker) -> Iterator[Step]:
+        lost = {gpu: why for gpu, why in broker.outsiders.lost.items() if gpu in self.machine.pool}
+        for gpu, why in lost.items():
+            logger.warning('%s leaves the pool: NVML says "%s".', self.machine.gpus[gpu].label, why)
+            others = set(self.machine.pool) - {gpu}
+            self.scheduler.machine = keep_only(
+                self.machine, others, f"it was lost during the run ({why})"
+            )
+        if not lost:
+            return
+        self._claims.clear()
+        entries = [entry for line in self.scheduler.lines.values() for entry in line.entries]
+        self.scheduler.lines.clear()
+        for step in (entry.item for entry in sorted(entries, key=lambda entry: entry.turn)):
+            step.fit = self.assess(step.need)[0]
+            if step.fit.refused:
+                step.refusal = step.fit.problem
+                yield step
+                continue
+            if step.fit.problem:
+                self._once.say(f"[job {step.name}] {step.fit.fallback()}", step.fit.problem)
+            self.add(step)
+
+    def _review_waits(self, broker: Broker) -> Iterator[Step]:
+        now = time.monotonic()
+        lines = list(self.scheduler.lines.values())
+        self._held_since = {ln: self._held_since.get(ln, now) for ln in lines if ln.held_outside}
+        self._announced &= self._held_since.keys()
+        if self._budget and self._settings.steps_per_gpu == 1 and any(map(_could_share, lines)):
+            self._once.say(
+                "Steps are queueing for a GPU: each has its GPUs to itself. Small steps can sit "
+                "side by side with --steps-per-gpu N, or with share and vramMin in gpu:Placement.",
+                level=logging.INFO,
+            )
+        patience = self._settings.gpu_wait
+        for line, since in self._held_since.items():
+            gives_up = patience is not None and now - since >= patience
+            if gives_up or (line not in self._announced and now - since >= _WORTH_SAYING):
+                who = "; ".join(broker.obstacles(line.claim.candidates))
+                if gives_up:
+                    yield from self._give_up(line, who)
+                else:
+                    self._announced.add(line)
+                    name, wanted = line.entries[0].item.name, plural(line.wanted, "GPU")
+                    logger.info("[job %s] waits for %s: %s", name, wanted, who)
+
+    def _give_up(self, line: Line[Step], who: str) -> Iterator[Step]:
+        del self.scheduler.lines[line.claim]
+        cause = (
+            f"it gave up waiting for {plural(line.wanted, 'GPU')} after "
+            f"{self._settings.gpu_wait:g} s (--gpu-wait): {who}."
+        )
+        for step in (entry.item for entry in line.entries):
+            if step.need.gpu and step.need.gpu.required:
+                step.refusal = f"{cause} Wait longer, or see `cwl-cuda status`."
+                yield step
+            else:
+                self._once.say(
+                    f"[job {step.name}] falls back to the GPUs that are free: {cause}", line
+                )
+                self.scheduler.add(step, replace(line.claim, count_min=0))
+
+
+def _could_share(line: Line[Step]) -> bool:
+    return line.wanted == 1 and not line.held_outside and not line.claim.tenant.share

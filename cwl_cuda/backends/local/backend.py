@@ -1,0 +1,181 @@
+"""The local back end."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cwl_cuda.backends.base import Backend, Fit, Outcome, Step
+from cwl_cuda.backends.local.admission import Admission
+from cwl_cuda.backends.local.grants import Granter, describe_grant, record_of
+from cwl_cuda.backends.local.process import STOPPED, StepProcess
+from cwl_cuda.base.cpulist import format_cpus
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import Once, logger
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.base.values import MIB
+from cwl_cuda.launch import engines, oci
+from cwl_cuda.launch.command import Command, Grant, Launch
+from cwl_cuda.leases.scheduler import Entry
+from cwl_cuda.leases.store import Handle
+from cwl_cuda.placement.choose import load_policy
+from cwl_cuda.request.model import GpuRequest, Need
+from cwl_cuda.usage import cuda
+from cwl_cuda.usage.report import GpuRecord
+from cwl_cuda.usage.sampler import Meter, Sampler
+
+
+class LocalBackend(Backend):
+    """Runs steps on this host, each under a lease on its GPUs."""
+
+    _grace = 2.0  # seconds from SIGTERM to SIGKILL
+    _attached = False  # whether commands keep the caller's terminal
+    _fence: frozenset[int] = frozenset()  # the CPUs for containers that ask for no GPU
+
+    def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
+        load_policy(settings.gpu_policy)
+        if settings.scrub_gpus and not settings.simulate:
+            cuda.require_bindings("--scrub-gpus")
+        self._admission = Admission(settings, parallel, max_cores)
+        super().__init__(settings, parallel=parallel, max_cores=max_cores)
+        self._granter = Granter(settings)
+        self._entries: dict[Step, tuple[Entry[Step], Handle | None]] = {}
+        self._sampler: Sampler | None = None
+        self._host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._once = Once()
+
+    def assess(self, need: Need) -> Fit:
+        """Hold a need against this host."""
+        return self._admission.assess(need)[0]
+
+    def obtainable(self, step: Step) -> int:
+        """Return the GPUs that the step would get, were this run's own all free."""
+        broker = self._admission.broker
+        if not broker or step.fit.count_min == step.fit.count_max:
+            return step.fit.count_max
+        claim = self._admission.assess(step.need)[1]
+        return self._admission.scheduler.obtainable(claim, broker.look()) or step.fit.count_min
+
+    def enqueue(self, step: Step) -> None:
+        """Queue a step."""
+        self._admission.add(step)
+
+    def ready(self) -> list[Step]:
+        """Return the steps that have their GPUs, cores and RAM, and those that never will."""
+        started, refused = self._admission.start()
+        broker, monitor = self._admission.broker, self._admission.monitor
+        if monitor and not self._sampler and not self._admission.machine.simulated:
+            self._sampler = Sampler(monitor)
+        for entry in started:
+            entry.item.gpu_count = len(entry.gpus)
+            self._entries[entry.item] = (entry, broker.leases.get(entry) if broker else None)
+        return refused + [entry.item for entry in started]
+
+    def run(self, step: Step, command: Command) -> Outcome:
+        """Run a command under the step's grant, and free its GPUs as soon as it ends."""
+        entry, lease = self._entries[step]
+        if self.stop.is_set():
+            return Outcome(failure=STOPPED)
+        if lease and step.need.gpu:
+            return self._run_on_gpus(entry, step.need.gpu, command, lease)
+        fenced = self._fence and command.engine in engines.DETACHED
+        fence = self._fence if fenced and self._granter.can_pin(command.engine) else frozenset()
+        how = Launch(engine_flags=oci.cpuset(fence))
+        if step.need.gpu or self.settings.isolate_gpus:
+            how = engines.launch(command, Grant(fence=fence))
+        if step.need.gpu:
+            logger.info("[job %s] got 0 GPUs", step.name)
+        return self._outcome(StepProcess(command, how, None, attached=self._attached), step)
+
+    def _run_on_gpus(
+        self, entry: Entry[Step], request: GpuRequest, command: Command, lease: Handle
+    ) -> Outcome:
+        step, indices, machine = entry.item, entry.gpus, self._admission.machine
+        grant = self._granter.grant(machine, request, command, indices, entry.cpus, lease)
+        how = engines.launch(command, grant)
+        added = [arg for arg in (*how.wrapper, *how.engine_flags) if not arg.startswith("--env=")]
+        logger.info(
+            "[job %s] got %s%s",
+            step.name,
+            describe_grant(machine, indices, grant, entry.claim.cpu_binding),
+            f"; with {shlex.join(added)}" if added else "",
+        )
+        process = StepProcess(command, how, lease, attached=self._attached)
+        meter, usage = Meter(grant.uuids, lambda: process.trace), None
+        began = time.monotonic()
+        if self._sampler:
+            self._sampler.begin(meter)
+        try:
+            outcome = self._outcome(process, step)
+        finally:
+            if self._sampler:
+                usage = self._sampler.end(meter, time.monotonic() - began)
+        shared = entry.claim.tenant.share or entry.claim.tenant.slots > 1
+        if self.settings.scrub_gpus and not machine.simulated:
+            self._scrub(step, grant.uuids, lease, shared)
+        # An engine's client can fail while its container runs on, and `exec` ends no daemon.
+        suspect = self._attached or outcome.failure or outcome.exit_code
+        lease.close(keep=bool(suspect and process.trace.members()))
+        return replace(
+            outcome,
+            gpus=[record_of(machine, index, self._host) for index in indices],
+            cpus=format_cpus(grant.cpus) or None,
+            shared=shared,
+            usage=usage,
+        )
+
+    def _outcome(self, process: StepProcess, step: Step) -> Outcome:
+        started = time.time()
+        code, failure = process.run(step, self.stop, self._grace)
+        return Outcome(
+            exit_code=code, failure=failure, started=started, ended=time.time(), host=self._host
+        )
+
+    def _scrub(self, step: Step, uuids: Sequence[str], lease: Handle, shared: bool) -> None:
+        if shared:
+            self._once.say("A shared GPU is not scrubbed: that would take its other steps' memory.")
+            return
+        for uuid in uuids:
+            try:
+                written = cuda.scrub(uuid, [lease.lock_fd])
+                logger.info("[job %s] scrubbed %d MiB of %s", step.name, written // MIB, uuid)
+            except CwlCudaError as error:
+                logger.warning("[job %s] its GPU was not scrubbed: %s", step.name, error)
+
+    def release(self, step: Step) -> None:
+        """Take back the step's GPUs, cores and RAM."""
+        if step in self._entries:
+            entry = self._entries.pop(step)[0]
+            if self._admission.broker:
+                self._admission.broker.release(entry)
+            self._admission.scheduler.release(entry)
+
+    def gpus(self) -> list[GpuRecord]:
+        """Return the pool."""
+        machine = self._admission.machine
+        return [record_of(machine, index, self._host) for index in machine.pool]
+
+    def board(self) -> list[tuple[str, str]]:
+        """Return who holds each GPU of the pool."""
+        if (broker := self._admission.broker) is None:
+            return []
+        outside = broker.look()
+        rows = []
+        for gpu in sorted(self._admission.machine.pool):
+            holders = [entry.item.name for entry in self._admission.scheduler.holders(gpu)]
+            holders += [lease.describe() for lease in outside.leases if gpu in lease.gpus]
+            holders += ["an outside process"] * (gpu in outside.taken)
+            rows.append((f"GPU {gpu}", ", ".join(holders)))
+        return rows
+
+    def close(self) -> None:
+        """Give back every lease."""
+        if self._sampler:
+            self._sampler.close()
+        if self._admission.broker:
+            self._admission.broker.close()
+        super().close()

@@ -1,0 +1,52 @@
+"""A Docker or Podman container, which only its engine can end."""
+
+import subprocess
+import time
+from pathlib import Path
+
+from cwl_cuda.base.log import logger
+from cwl_cuda.launch.command import Command
+from cwl_cuda.leases.records import container_id
+
+_TIMEOUT = 20
+
+
+class Container:
+    """The container that a command will start under this name."""
+
+    def __init__(self, command: Command, name: str) -> None:
+        self.name = name
+        self._client = command.engine_argv[0]
+        self._podman = command.engine == "podman"
+        self._remove = "--rm" in command.engine_argv
+        cidfiles = (arg for arg in command.engine_argv if arg.startswith("--cidfile="))
+        self._cidfile = next(cidfiles, "").partition("=")[2]
+        self._existed = False
+
+    def id(self) -> str | None:
+        """Return its id, once the engine has made it."""
+        try:
+            return container_id(Path(self._cidfile).read_text(errors="replace").strip())
+        except OSError:
+            return None
+
+    def end(self) -> None:
+        """Kill it, and remove it unless --leave-container is on."""
+        self._existed = self.id() is not None
+        verb = ["rm", "--force", *["--time=0"] * self._podman] if self._remove else ["kill"]
+        try:
+            subprocess.run(
+                [self._client, *verb, self.name],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_TIMEOUT,
+                start_new_session=True,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            logger.warning("The container %s may still be running: %s", self.name, error)
+
+    def end_if_late(self) -> None:
+        """End a container that the engine was still making when its client was stopped."""
+        if not self._existed:
+            time.sleep(0.5)
+            self.end()

@@ -1,0 +1,32 @@
+"""Running one command through a back end, without a workflow around it."""
+
+import contextlib
+from collections.abc import Iterator
+
+from cwl_cuda.backends.base import Backend, Step
+from cwl_cuda.backends.local.process import STOPPED
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import logger
+from cwl_cuda.request.model import Need
+
+POLL = 0.05
+
+
+@contextlib.contextmanager
+def granted(backend: Backend, name: str, need: Need) -> Iterator[Step]:
+    """Wait until the need is granted, and yield the step to run."""
+    step = Step(name=name, need=need, fit=backend.assess(need))
+    if step.fit.problem and not step.fit.refused:
+        logger.warning("[job %s] %s", name, step.fit.fallback())
+    step.refusal = step.fit.problem if step.fit.refused else None
+    try:
+        if not step.refusal:
+            backend.enqueue(step)
+            while not backend.ready():
+                if backend.stop.wait(POLL):
+                    raise CwlCudaError(f"{name} did not start: {STOPPED}")
+        if step.refusal:
+            raise CwlCudaError(f"{name} cannot run: {step.refusal}")
+        yield step
+    finally:
+        backend.release(step)

@@ -1,0 +1,199 @@
+"""The Slurm back end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cwl_cuda.backends.base import Backend, Fit, Outcome, Step
+from cwl_cuda.backends.local.process import STOPPED
+from cwl_cuda.backends.menu_fit import fit_menu
+from cwl_cuda.backends.slurm import client, jobspec, shared, stepfile
+from cwl_cuda.backends.slurm.tracker import ENDINGS, GONE, Tracked, Tracker
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import Once, logger, plural
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.launch.command import Command
+from cwl_cuda.placement.choose import load_policy
+from cwl_cuda.request.instances import InstanceType
+from cwl_cuda.request.menu import load_menu
+from cwl_cuda.request.model import Need
+
+_LOOK = 0.1  # seconds between looks at a job's folder, at first
+_LAG = {"COMPLETED": 60.0, "FAILED": 3.0, GONE: 3.0}  # for a shared file system to catch up
+_VERDICT = 15.0  # for Slurm to say why a step was killed
+
+
+class SlurmBackend(Backend):
+    """Runs each step as a Slurm job, which places it within its allocation."""
+
+    remote = True
+
+    def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
+        client.require_slurm()
+        load_policy(settings.gpu_policy)
+        self._menu = load_menu(settings.instance_types) if settings.instance_types else None
+        super().__init__(settings, parallel=parallel, max_cores=max_cores)
+        self.max_running = settings.slurm_max_jobs
+        self._tracker = Tracker(self.stop)
+        self._nodes: list[client.Node] | None = None
+        self._folder = ""
+        self._jobs: dict[Step, Tracked] = {}
+        self._cancelling = threading.Lock()
+        self._cancelled = False
+        self._once = Once()
+
+    def open(self, folders: Sequence[str]) -> None:
+        """Check that the nodes see the folders."""
+        self._folder = folders[0]
+        kind = self._fit(Need())[1]
+        options = [*jobspec.COMMON, *jobspec.placement_options(kind)]
+        shared.check_shared(folders, self._cluster(), self._tracker, self.stop, options)
+
+    def assess(self, need: Need) -> Fit:
+        """Hold a need against the menu, or else against the nodes' numbers of GPUs."""
+        return self._fit(need)[0]
+
+    def _cluster(self) -> list[client.Node]:
+        if self._nodes is None:
+            self._nodes = self._tracker.patiently(client.list_nodes)
+        return self._nodes
+
+    def _fit(self, need: Need) -> tuple[Fit, InstanceType | None]:
+        if self._menu:
+            return fit_menu(self._menu, need, self.settings)
+        fit = super().assess(need)
+        if (request := need.gpu) is None or request.count_max == 0:
+            return fit, None
+        most = max((node.gpus for node in self._cluster()), default=0)
+        if request.count_min > most:
+            problem = (
+                f"it asks for {request.describe()}, and no Slurm node has more than {most}. "
+                "Ask for fewer, or check `sinfo -o %G`."
+            )
+            fit = replace(fit, problem=problem, refused=request.required)
+        # Without a menu nothing says which nodes fit, and asking for more would narrow them.
+        wanted = request.count_min or int(self.settings.gpu_count == "max")
+        count = request.count_min if fit.refused else min(wanted, most)
+        return replace(fit, count_min=count, count_max=count), None
+
+    def run(self, step: Step, command: Command) -> Outcome:
+        """Submit the step, and wait for its outcome."""
+        kind = self._fit(step.need)[1]
+        count = step.gpu_count
+        gpu = step.need.gpu and replace(step.need.gpu, count_min=count, count_max=count)
+        folder = tempfile.mkdtemp(prefix="slurm-", dir=self._folder)
+        try:
+            content = stepfile.StepFile(
+                step.name, replace(step.need, gpu=gpu), command, self._options()
+            )
+            stepfile.write_step(folder, content)
+            options = jobspec.sbatch_options(step, kind, command.time_limit)
+            try:
+                job = self._tracker.submit(options, jobspec.batch_script(folder))
+            except CwlCudaError as error:
+                asked = " ".join(options[len(jobspec.COMMON) :])
+                return Outcome(failure=f"Slurm did not take the job ({asked}): {error}")
+            if job is None:
+                return Outcome(failure=STOPPED)
+            logger.info(
+                "[job %s] is Slurm job %s, with %s%s",
+                step.name,
+                job.id,
+                plural(count, "GPU"),
+                f" on type {kind.name}" if kind else "",
+            )
+            self._jobs[step] = job
+            outcome = self._await(job, folder)
+            self._relay(step, folder)
+            return outcome
+        finally:
+            self._jobs.pop(step, None)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _options(self) -> dict[str, Any]:
+        options = self.settings.given()
+        for name in ("machine", "simulate", "gpu_config"):
+            if options.get(name) and (name != "simulate" or os.path.exists(options[name])):
+                options[name] = os.path.abspath(options[name])
+        return options
+
+    def _await(self, job: Tracked, folder: str) -> Outcome:
+        began = time.monotonic()
+        deadline = None
+        while (outcome := stepfile.read_outcome(folder)) is None:
+            now = time.monotonic()
+            if job.ended.is_set():
+                deadline = deadline or now + _LAG.get(job.state, 0)
+                if now >= deadline:
+                    return Outcome(failure=_ending(job, folder))
+            if self.stop.wait(min(_LOOK + (now - began) / 100, 2)):
+                self._cancel()
+                return Outcome(failure=STOPPED)
+        # Slurm ends a job by signals, which look to the node like any other stop.
+        if outcome.failure == STOPPED or not 0 <= outcome.exit_code < 128:
+            self._tracker.hurry()
+            deadline = time.monotonic() + _VERDICT
+            while (
+                not job.ended.is_set() and time.monotonic() < deadline and not self.stop.wait(_LOOK)
+            ):
+                continue
+            if job.state in ENDINGS and (outcome.failure or job.state not in _LAG):
+                outcome = replace(outcome, failure=_ending(job, folder))
+        self._tracker.forget(job)
+        return outcome
+
+    def _relay(self, step: Step, folder: str) -> None:
+        """Pass on the node's messages and the tool's uncaptured output."""
+        with contextlib.suppress(OSError, ValueError):
+            for line in Path(folder, stepfile.LOG).read_text("utf-8").splitlines():
+                level, message = json.loads(line)
+                self._once.say(message, level=level)
+        target = step.log_err or sys.stderr
+        with (
+            contextlib.suppress(OSError),
+            open(os.path.join(folder, stepfile.OUTPUT), "rb") as output,
+            open(target.fileno(), "wb", closefd=False) as raw,
+        ):
+            target.flush()
+            shutil.copyfileobj(output, raw)
+
+    def _cancel(self) -> None:
+        with self._cancelling:
+            if not self._cancelled:
+                self._cancelled = True
+                self._tracker.cancel_all()
+
+    def board(self) -> list[tuple[str, str]]:
+        """Return the jobs that hold or await GPUs."""
+        jobs = [(step, job) for step, job in list(self._jobs.items()) if step.gpu_count]
+        return [(f"job {job.id}", f"{step.name} ({job.state.lower()})") for step, job in jobs[:8]]
+
+    def close(self) -> None:
+        """Leave nothing in the queue."""
+        if self.stop.is_set():
+            self._cancel()
+        super().close()
+
+
+def _ending(job: Tracked, folder: str) -> str:
+    """Say how Slurm ended a job."""
+    message = f"Slurm job {job.id} {ENDINGS[job.state]}"
+    if job.state not in _LAG:
+        return f"{message} ({job.state})."
+    if not os.path.exists(os.path.join(folder, stepfile.LOG)):
+        return (
+            f"{message} without running its step: its node cannot see {folder}, or cannot "
+            f"run {sys.executable}. {shared.REMEDY}"
+        )
+    return f"{message}: it was killed by a signal ({job.state})."

@@ -1,0 +1,38 @@
+"""The logger, and the wording that messages share."""
+
+import logging
+from collections.abc import Hashable
+
+# A child of cwltool's logger, so that --quiet, --debug and --timestamps apply.
+logger = logging.getLogger("cwltool.cuda")
+
+
+class Once:
+    """Says each thing once, however many steps run into it."""
+
+    def __init__(self) -> None:
+        self._said: set[Hashable] = set()
+
+    def say(self, message: str, key: Hashable = None, level: int = logging.WARNING) -> None:
+        """Log the message unless it, or another with the same key, has been logged."""
+        key = message if key is None else key
+        if key not in self._said:
+            self._said.add(key)
+            logger.log(level, "%s", message)
+
+
+def plural(count: int, noun: str) -> str:
+    """Return "1 GPU" or "2 GPUs"."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Escape the control characters, with which someone's text could drive a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def duration(seconds: float) -> str:
+    """Return a length of time in the unit that suits it."""
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,26 @@
+"""Loading policies and back ends from entry points."""
+
+import functools
+from importlib.metadata import entry_points
+from typing import Any
+
+from cwl_cuda.base.errors import CwlCudaError
+
+
+@functools.cache
+def load_plugin(group: str, name: str, what: str) -> Any:
+    """Return what is registered under the name, which may be in upper case."""
+    points = {point.name: point for point in entry_points(group=group)}
+    point = points.get(name) or points.get(name.lower())
+    if point is None:
+        raise CwlCudaError(
+            f"unknown {what} {name!r}. Use one of {', '.join(sorted(points))}, or install a "
+            f"package that adds it to the entry-point group {group}."
+        )
+    try:
+        return point.load()
+    except Exception as error:
+        raise CwlCudaError(
+            f"the {what} {name!r} ({point.value}) cannot be loaded: {error!r}. "
+            "Reinstall its package, or choose another."
+        ) from error

@@ -1,0 +1,101 @@
+"""Finding the processes of a step, wherever they have gone. Reads Linux's /proc."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class _Stat(NamedTuple):
+    dead: bool
+    parent: int
+    session: int
+    born: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The marks by which a step's processes are known.
+
+    No one mark is enough: a daemon leaves its session and its parent, `env -i` drops the
+    marker, and a container's processes are children of the engine.
+    """
+
+    leader: int | None = None  # the first process, and the id of its session if it has one
+    born: int = 0  # when the leader started, in clock ticks; tells a reused id
+    marker: str | None = None  # NAME=value in the environment of this step alone
+    container: str | None = None  # the container's id, which its cgroup carries
+
+    @classmethod
+    def of(cls, leader: int, marker: str | None) -> Trace:
+        """Return the trace of a child that has not been waited for yet."""
+        stat = _stat(leader)
+        return cls(leader, stat.born if stat else 0, marker)
+
+    def members(self, among: Iterable[int] | None = None) -> set[int]:
+        """Return the step's living processes."""
+        stats = {
+            pid: stat
+            for pid in (all_pids() if among is None else among)
+            if (stat := _stat(pid)) and not stat.dead and stat.born >= self.born
+        }
+        stats.pop(os.getpid(), None)
+        reused = self.leader in stats and stats[self.leader].born != self.born
+        leader = None if reused else self.leader
+        found = {
+            pid for pid, stat in stats.items() if leader in (pid, stat.session) or self._marks(pid)
+        }
+        while children := {p for p, stat in stats.items() if stat.parent in found} - found:
+            found |= children
+        return found
+
+    def _marks(self, pid: int) -> bool:
+        if self.marker and os.fsencode(self.marker) in _read(f"{pid}/environ").split(b"\0"):
+            return True
+        return self.container is not None and self.container.encode() in _read(f"{pid}/cgroup")
+
+
+def all_pids() -> list[int]:
+    """Return every process id; none where there is no /proc."""
+    try:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    except OSError:
+        return []
+
+
+def pids_since(pid: int) -> list[int]:
+    """Return the ids handed out since this one, which must be no more than seconds old."""
+    newest = _read("loadavg").split()[-1:]
+    wrapped = not newest or int(newest[0]) < pid
+    return [other for other in all_pids() if wrapped or other >= pid]
+
+
+def is_alive(pid: int) -> bool:
+    """Tell whether the process exists and is not a zombie."""
+    stat = _stat(pid)
+    return stat is not None and not stat.dead
+
+
+def name_of(pid: int) -> str | None:
+    """Return the process's name, if it can be seen from here."""
+    return _read(f"{pid}/comm").decode(errors="replace").strip() or None
+
+
+def _stat(pid: int) -> _Stat | None:
+    # The name, in brackets, may itself hold spaces and brackets.
+    parts = _read(f"{pid}/stat").rpartition(b")")[2].split()
+    if len(parts) < 20:
+        return None
+    # A process whose first thread has ended shows as a zombie while its others work on.
+    dead = parts[0] in (b"Z", b"X") and int(parts[17]) <= 1
+    return _Stat(dead, int(parts[1]), int(parts[3]), int(parts[19]))
+
+
+def _read(name: str) -> bytes:
+    try:
+        with open(f"/proc/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""

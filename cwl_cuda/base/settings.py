@@ -1,0 +1,160 @@
+"""The options. Each has one name: --gpu-policy, CWL_CUDA_GPU_POLICY, `gpu-policy:`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from cwl_cuda.base import values
+from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.site import GpuOverride, read_site_file, site_files
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a setting is read and described. One without a metavar is a switch."""
+
+    parse: Callable[[str], Any]
+    metavar: str | None
+    help: str
+
+
+def _option(default: T, parse: Callable[[str], T], metavar: str | None, text: str) -> T:
+    return field(default=default, metadata={"option": Option(parse, metavar, text)})
+
+
+def _file(metavar: str, text: str) -> Any:
+    return _option(None, str, metavar, text)
+
+
+def _switch(text: str) -> bool:
+    return _option(False, values.flag, None, text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Every option's value. `Settings.load` also reads the environment and the site files."""
+
+    machine: str | None = _file("FILE", "Trust this description of the host in place of NVML.")
+    simulate: str | None = _file(
+        "NAME_OR_FILE",
+        "Schedule as if on this machine: dgx1-v100, dgx-a100, dgx-h100, pcie-2socket, a machine "
+        "file, or saved `nvidia-smi topo -m` output.",
+    )
+    gpu_config: str | None = _file("FILE", "A site file: option defaults and per-GPU overrides.")
+    gpu_policy: str = _option(
+        "pack",
+        str,
+        "pack|spread|first|PLUGIN",
+        "How GPUs are chosen for steps that name no policy.",
+    )
+    gpu_count: str = _option(
+        "max", values.one_of("max", "min"), "max|min", "How a Min..Max range is settled."
+    )
+    steps_per_gpu: int = _option(
+        1, values.whole(1), "N", "Let N one-GPU steps of this run sit on each GPU."
+    )
+    gpu_ids: str = _option(
+        "uuid", values.one_of("uuid", "index"), "uuid|index", "How CUDA_VISIBLE_DEVICES is written."
+    )
+    cpu_binding: str = _option(
+        "near", values.cpu_binding, "near|exclusive|none", "Which CPUs a GPU step runs on."
+    )
+    memory_binding: str = _option(
+        "none", values.memory_binding, "none|strict", "strict keeps memory on those CPUs' nodes."
+    )
+    require_gpus: bool = _switch("Treat GPU hints as requirements.")
+    isolate_gpus: bool = _switch("Hide every GPU from steps that ask for none.")
+    gpu_wait: float | None = _option(
+        None, values.number(), "SECONDS", "Give up on a GPU held outside this run after so long."
+    )
+    gpu_busy_fraction: float = _option(
+        0.1,
+        values.number(0, 1),
+        "FRACTION",
+        "A GPU counts as taken once outside processes hold more than this part of its memory.",
+    )
+    scrub_gpus: bool = _switch("Overwrite a GPU's free memory before its lease is released.")
+    gpu_report: str | None = _file("RUN.json", "Record placements and usage in this file.")
+    backend: str = _option("local", str, "local|slurm|PLUGIN", "Where steps run.")
+    instance_types: str | None = _file("FILE_OR_URL", "A menu of Arvados InstanceTypes.")
+    preemptible: bool = _switch("Choose among the menu's preemptible types.")
+    reserve_ram: int = _option(0, values.whole(), "MIB", "RAM to leave free on an instance.")
+    reserve_ram_per_core: int = _option(
+        0, values.whole(), "MIB", "The same, for each of a step's cores."
+    )
+    slurm_max_jobs: int = _option(
+        100, values.whole(1), "N", "The most jobs to have in Slurm's queue."
+    )
+
+    overrides: tuple[GpuOverride, ...] = field(default=(), repr=False)
+    # The options that were left to the site files, which a Slurm node reads for itself.
+    unset: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.machine and self.simulate:
+            raise CwlCudaError(
+                "--machine and --simulate exclude each other. Use --machine to describe this "
+                "host, or --simulate to try another."
+            )
+
+    @classmethod
+    def load(cls, **options: object) -> Settings:
+        """Return these options, over the environment's, over the site files'."""
+        environment = {name: os.environ.get(variable(name)) or None for name in OPTIONS}
+        given = _over(
+            _parse_all(options, lambda name: f"--{spelled(name)}"),
+            _parse_all(environment, variable),
+        )
+        parsers = {spelled(name): o.parse for name, o in OPTIONS.items() if name != "gpu_config"}
+        defaults: dict[str, Any] = {}
+        overrides: tuple[GpuOverride, ...] = ()
+        for path in site_files(given.get("gpu_config")):
+            site = read_site_file(path, parsers)
+            defaults = _over(site.options, defaults)
+            overrides += site.overrides
+        unset = frozenset(OPTIONS.keys() - given.keys())
+        return cls(**_over(given, defaults), overrides=overrides, unset=unset)
+
+    def given(self) -> dict[str, Any]:
+        """Return the options that the user set, for `load` on another host."""
+        return {name: getattr(self, name) for name in OPTIONS if name not in self.unset}
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
+
+
+def spelled(name: str) -> str:
+    """Return a setting's name as an option and a site-file key."""
+    return name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    """Return a setting's environment variable."""
+    return f"CWL_CUDA_{name.upper()}"
+
+
+def _parse_all(raw: dict[str, Any], place: Callable[[str], str]) -> dict[str, Any]:
+    parsed = {}
+    for name, value in raw.items():
+        if name not in OPTIONS:
+            raise CwlCudaError(f"unknown option {name!r}. {suggest(name, OPTIONS)}")
+        try:
+            if value is not None:
+                parsed[name] = OPTIONS[name].parse(str(value))
+        except ValueError as error:
+            raise CwlCudaError(f"{place(name)}: {error}") from None
+    return parsed
+
+
+def _over(upper: dict[str, Any], lower: dict[str, Any]) -> dict[str, Any]:
+    """Merge two layers. `machine` and `simulate` answer one question, so either hides both."""
+    if "machine" in upper or "simulate" in upper:
+        lower = {
+            name: value for name, value in lower.items() if name not in ("machine", "simulate")
+        }
+    return lower | upper

@@ -1,0 +1,77 @@
+"""The site file: option defaults, and corrections to what is discovered."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cwl_cuda.base import values
+from cwl_cuda.base.cpulist import parse_cpus
+from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.files import read_text
+from cwl_cuda.base.yamlfile import parse_yaml
+
+VERSION = 1
+MAX_NUMA_NODE = 4095
+SYSTEM_FILE = "/etc/cwl-cuda/config.yml"
+_PATHS = ("machine", "simulate", "instance-types")
+
+
+@dataclass(frozen=True)
+class GpuOverride:
+    """What a site says about the GPU with this UUID, bus id or index."""
+
+    gpu: str
+    where: str
+    cpus: frozenset[int] | None = None
+    numa_node: int | None = None
+    exclude: bool | None = None
+
+
+@dataclass(frozen=True)
+class SiteFile:
+    """One file's options, by their names in Settings, and its overrides."""
+
+    options: dict[str, Any]
+    overrides: tuple[GpuOverride, ...]
+
+
+def site_files(named: str | None) -> list[str]:
+    """Return the site files that apply, weakest first."""
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    usual = (SYSTEM_FILE, os.path.join(home, "cwl-cuda", "config.yml"))
+    return [path for path in usual if os.path.exists(path)] + ([named] if named else [])
+
+
+def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> SiteFile:
+    """Read a site file that may set the options in `parsers`."""
+    root = parse_yaml(read_text(path, "site file"), path)
+    if root.value is None:
+        return SiteFile({}, ())
+    root.check_version(VERSION, "site file")
+    options: dict[str, Any] = {}
+    overrides: list[GpuOverride] = []
+    for key, node in root.mapping().items():
+        name = key.lstrip("-").replace("_", "-")
+        if name in parsers:
+            value = node.parse(parsers[name])
+            if name in _PATHS:
+                beside = os.path.join(os.path.dirname(os.path.abspath(path)), value)
+                value = beside if os.path.exists(beside) else value
+            options[name.replace("-", "_")] = value
+        elif key == "gpus":
+            for gpu, entry in node.mapping().items():
+                entry.mapping(("cpus", "numa_node", "exclude"))
+                overrides.append(
+                    GpuOverride(
+                        gpu,
+                        entry.where,
+                        entry.get("cpus", parse_cpus),
+                        entry.get("numa_node", values.whole(0, MAX_NUMA_NODE)),
+                        entry.get("exclude", values.flag),
+                    )
+                )
+        elif key != "version":
+            known = ["version", "gpus", *parsers]
+            raise CwlCudaError(f"{node.where}: unknown key {key!r}. {suggest(name, known)}")
+    return SiteFile(options, tuple(overrides))

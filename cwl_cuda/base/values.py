@@ -1,0 +1,94 @@
+"""Parsers for single values. Each takes text, and raises ValueError with the remedy."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cwl_cuda.base.errors import suggest
+
+MIB = 2**20
+
+
+class Version(NamedTuple):
+    """A CUDA version or a compute capability. 12.10 is above 12.9."""
+
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+def version(text: str) -> Version:
+    """Read a CUDA version. A third part is ignored."""
+    match = re.fullmatch(r"([0-9]{1,4})(?:\.([0-9]{1,4})(?:\.[0-9]+)?)?", text.strip())
+    if not match:
+        raise ValueError(f'{text!r} is not a CUDA version. Write major.minor, such as "12.4".')
+    return Version(int(match[1]), int(match[2] or 0))
+
+
+def capability(text: str) -> Version:
+    """Read a compute capability."""
+    match = re.fullmatch(r"([0-9]{1,2})(?:\.([0-9]{1,2}))?", text.strip())
+    if not match:
+        architecture = re.fullmatch(r"(?:sm|compute)_?([0-9]{1,2})([0-9])[af]?", text.strip())
+        example = f"{architecture[1]}.{architecture[2]}" if architecture else "8.0"
+        raise ValueError(
+            f'{text!r} is not a compute capability. Write major.minor, such as "{example}".'
+        )
+    return Version(int(match[1]), int(match[2] or 0))
+
+
+def number(low: float = 0, high: float = math.inf) -> Callable[[str], float]:
+    """Return a parser of finite numbers from low to high."""
+
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and low <= value <= high):
+            raise ValueError(f"{text!r} is not a number {_span(low, high)}.")
+        return value
+
+    return parse
+
+
+def whole(low: int = 0, high: float = math.inf) -> Callable[[str], int]:
+    """Return a parser of whole numbers from low to high."""
+
+    def parse(text: str) -> int:
+        match = re.fullmatch(r"([+-]?[0-9]{1,18})(?:\.0*)?", text.strip())
+        if not match or not low <= int(match[1]) <= high:
+            raise ValueError(f"{text!r} is not a whole number {_span(low, high)}.")
+        return int(match[1])
+
+    return parse
+
+
+def _span(low: float, high: float) -> str:
+    return f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+
+
+def flag(text: str) -> bool:
+    """Read true or false, as YAML files and environment variables spell them."""
+    word = text.strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{text!r} is neither true nor false.")
+    return word in ("true", "yes", "on", "1")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    """Return a parser of these words, in any case."""
+
+    def parse(text: str) -> str:
+        if text.strip().lower() not in choices:
+            raise ValueError(f"{text!r} is not known. {suggest(text, choices)}")
+        return text.strip().lower()
+
+    return parse
+
+
+cpu_binding = one_of("near", "exclusive", "none")
+memory_binding = one_of("none", "strict")

@@ -1,0 +1,164 @@
+"""YAML and JSON as a tree of text that remembers its lines.
+
+Scalars stay text until a parser is chosen for them, so that an unquoted 12.10 is not 12.1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from cwl_cuda.base import values
+from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.files import check_version
+
+MAX_ALIASES = 1000
+MAX_DEPTH = 40
+MAX_VALUES = 200_000  # counted as if every alias were written out
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Node:
+    """One value, with the line and the key that it stands at."""
+
+    value: str | list[Node] | dict[str, Node] | None
+    source: str
+    line: int
+    key: str = ""
+    size: int = 1
+
+    def error(self, message: str) -> CwlCudaError:
+        """Return an error that points here."""
+        return CwlCudaError(f"{self.where}: {self.key}{': ' if self.key else ''}{message}")
+
+    @property
+    def where(self) -> str:
+        """The file and the line."""
+        return f"{self.source}:{self.line}"
+
+    def parse(self, parser: Callable[[str], T]) -> T:
+        """Read a scalar."""
+        if not isinstance(self.value, str):
+            raise self.error("expected a single value here.")
+        try:
+            return parser(self.value)
+        except ValueError as error:
+            raise self.error(str(error)) from None
+
+    def items(self) -> list[Node]:
+        """Read a list."""
+        if not isinstance(self.value, list):
+            raise self.error("expected a list here.")
+        return [replace(item, key=self.key) for item in self.value]
+
+    def mapping(self, known: Collection[str] | None = None) -> dict[str, Node]:
+        """Read a mapping without its null values, refusing keys that are not known."""
+        if not isinstance(self.value, dict):
+            raise self.error("expected a mapping (key: value) here.")
+        for key, node in self.value.items():
+            if known is not None and key not in known:
+                raise CwlCudaError(f"{node.where}: unknown key {key!r}. {suggest(key, known)}")
+        return {key: node for key, node in self.value.items() if node.value is not None}
+
+    def get(self, key: str, parser: Callable[[str], T]) -> T | None:
+        """Read an optional scalar of a mapping."""
+        node = self.mapping().get(key)
+        return node.parse(parser) if node else None
+
+    def check_version(self, known: int, what: str) -> None:
+        """Refuse a file whose `version` is too new. An absent one means 1."""
+        if node := self.mapping().get("version"):
+            check_version(node.parse(values.whole(1)), known, node.where, what)
+
+
+def parse_yaml(text: str, source: str) -> Node:
+    """Read one YAML or JSON document."""
+    try:
+        return _Reader(YAML(typ="safe", pure=True).parse(text), source).document()
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise CwlCudaError(
+            f"{source}:{line}: not valid YAML or JSON: {error.problem}. "
+            "Correct that line, and check that the file is not cut off."
+        ) from error
+    except YAMLError as error:
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise CwlCudaError(
+            f"{source}:{line}: not valid YAML or JSON: it holds a control character. "
+            "Save it as plain UTF-8 text."
+        ) from error
+
+
+class _Reader:
+    """Builds Nodes from the parser's events, within the limits."""
+
+    def __init__(self, stream: Iterator[Any], source: str) -> None:
+        self._stream = stream
+        self._source = source
+        self._anchors: dict[str, Node] = {}
+        self._aliases = 0
+
+    def document(self) -> Node:
+        roots = (
+            self._node(event, 0) for event in self._stream if isinstance(event, events.NodeEvent)
+        )
+        found = [root for root in roots if root.value is not None]
+        if len(found) > 1:
+            raise found[1].error("a second document starts here. Keep one document in the file.")
+        return found[0] if found else Node(None, self._source, 1)
+
+    def _node(self, event: Any, depth: int) -> Node:
+        here = Node(None, self._source, event.start_mark.line + 1)
+        if isinstance(event, events.AliasEvent):
+            self._aliases += 1
+            if self._aliases > MAX_ALIASES:
+                raise here.error(f"past the limit of {MAX_ALIASES} YAML aliases. Use fewer.")
+            if event.anchor not in self._anchors:
+                raise here.error(f"the alias *{event.anchor} has no finished anchor above it.")
+            return replace(self._anchors[event.anchor], line=here.line)
+        if isinstance(event, events.ScalarEvent):
+            null = not event.style and event.value in ("", "~", "null", "Null", "NULL")
+            node = here if null else Node(event.value, here.source, here.line)
+        else:
+            node = self._collection(event, here, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _collection(self, start: Any, here: Node, depth: int) -> Node:
+        if depth > MAX_DEPTH:
+            raise here.error(f"nested deeper than the limit of {MAX_DEPTH} levels.")
+        children: list[Node] = []
+        size = 1
+        for event in self._stream:
+            if isinstance(event, events.CollectionEndEvent):
+                break
+            children.append(self._node(event, depth + 1))
+            size += children[-1].size
+            if size > MAX_VALUES:
+                raise children[-1].error(
+                    f"past the limit of {MAX_VALUES} values, counting what YAML aliases repeat."
+                )
+        is_list = isinstance(start, events.SequenceStartEvent)
+        return replace(here, value=children if is_list else _pairs(children), size=size)
+
+
+def _pairs(children: list[Node]) -> dict[str, Node]:
+    own: dict[str, Node] = {}
+    merged: dict[str, Node] = {}
+    for key, value in zip(children[::2], children[1::2], strict=True):
+        name = key.parse(str)
+        if name == "<<":
+            for other in value.items() if isinstance(value.value, list) else [value]:
+                merged = other.mapping() | merged
+        elif name in own:
+            raise key.error(f"the key {name!r} is already on line {own[name].line}. Keep one.")
+        else:
+            own[name] = replace(value, key=name, line=key.line)
+    return merged | own

@@ -1,0 +1,88 @@
+"""Run any command under a lease and a placement, as a workflow's step would be."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import sys
+from dataclasses import replace
+
+from cwl_cuda.backends.local.backend import LocalBackend
+from cwl_cuda.backends.local.single import granted
+from cwl_cuda.backends.stop import on_signals
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.settings import Settings, variable
+from cwl_cuda.cli.options import PLACEMENT, command_parser, settings_of
+from cwl_cuda.cli.request import add_request_options, request_of
+from cwl_cuda.launch.command import Command
+from cwl_cuda.request.model import POLICY_VARIABLE, Need
+
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell has them
+
+
+class _Attached(LocalBackend):
+    _attached = True
+
+
+def main(argv: list[str]) -> int:
+    """Run the command, and return its exit code."""
+    parser = command_parser(
+        "exec", __doc__, *PLACEMENT, "gpu_wait", "gpu_busy_fraction", "scrub_gpus"
+    )
+    parser.usage = "cwl-cuda exec [options] -n K -- COMMAND [ARGUMENT ...]"
+    add_request_options(parser)
+    parser.add_argument(
+        "--share", action="store_true", help="Sit beside other sharers; needs --vram-min."
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="What to run.")
+    args = parser.parse_args(argv)
+    words = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not words:
+        parser.error("no command was given. Put it after --.")
+    if not shutil.which(words[0]):
+        print(f"ERROR {words[0]}: no such command, or it is not executable.", file=sys.stderr)
+        return _NOT_EXECUTABLE if os.path.exists(words[0]) else _NOT_FOUND
+    settings = settings_of(args)
+    policy = None if args.gpu_policy else os.environ.get(POLICY_VARIABLE)
+    request = replace(request_of(args), share=args.share, policy=policy)
+    need = Need(cores_min=args.cores, cores_max=args.cores, gpu=request)
+    command = Command(argv=words, cwd=os.getcwd(), env={**os.environ, **_same_machine(settings)})
+    caught: list[int] = []
+    started = False
+
+    def on_signal(number: int) -> None:
+        # A terminal sends Ctrl-C to the command too, which may be a shell that means to go on.
+        if not (started and number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+            caught.append(number)
+            backend.stop.set()
+
+    with contextlib.closing(_Attached(settings)) as backend, on_signals(on_signal):
+        try:
+            with granted(backend, os.path.basename(words[0]), need) as step:
+                started = True
+                code = backend.run(step, command).exit_code
+        except OSError as error:
+            raise CwlCudaError(f"{words[0]}: cannot run it: {error.strerror}.") from error
+        except CwlCudaError:
+            if not caught:
+                raise
+    return 128 + caught[0] if caught else 128 - code if code < 0 else code
+
+
+def _same_machine(settings: Settings) -> dict[str, str]:
+    """Tell a run inside the command which machine its grant is of."""
+    named = {name: getattr(settings, name) for name in ("machine", "simulate")}
+    if not any(named.values()):
+        return {}
+    return {
+        variable(name): os.path.abspath(value) if value and os.path.exists(value) else value or ""
+        for name, value in named.items()
+    }
+
+
+def _in_foreground() -> bool:
+    for fd in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(fd) == os.getpgrp()
+    return False

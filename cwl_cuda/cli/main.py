@@ -1,0 +1,108 @@
+"""The entry points: `cwl-cuda`, and `cwltool --enable-ext`."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.log import logger
+from cwl_cuda.cli.options import add_options
+from cwl_cuda.runner.compat import require_supported
+
+COMMANDS = {
+    "devices": "Show the GPUs, their links and their CPUs.",
+    "place": "Show which GPUs and CPUs a request would get, and why.",
+    "plan": "Show each step's constraints and whether they fit. Runs no step.",
+    "exec": "Run any command under a lease and a placement.",
+    "status": "Show who holds each GPU, and who waits.",
+    "report": "Show what a run used.",
+    "doctor": "Check the driver, the engines and the site file.",
+    "calibrate": "Measure which NUMA node is nearest to each GPU.",
+}
+_OVERVIEW = """Run each step of a CWL workflow on the right GPUs, next to the right CPUs.
+`cwltool --enable-ext` does the same. Try it without a GPU:
+
+  cwl-cuda --simulate dgx-a100 --parallel examples/scatter.cwl
+
+commands (each has its own --help):
+"""
+_MORE = """Every cwltool option works too, such as --parallel, --parallel-max, --outdir, --cachedir,
+--provenance, --no-container, --podman and --singularity: see `cwltool --help`.
+Each GPU option is also a variable (CWL_CUDA_GPU_POLICY) and a key of the site file."""
+
+
+def main() -> int:
+    """Run `cwl-cuda`."""
+    argv = sys.argv[1:]
+    return _reporting_errors(lambda: _dispatch(argv))
+
+
+def hooked(plain: Callable[[], int]) -> int:
+    """Run `cwltool --enable-ext`; as plain cwltool, if that is one we cannot extend."""
+    try:
+        require_supported()
+        from cwl_cuda.cli import run
+    except (CwlCudaError, ImportError, AttributeError) as error:
+        print(f"WARNING Running without cwl-cuda's GPU scheduling: {error}", file=sys.stderr)
+        return plain()
+    return _reporting_errors(lambda: run.main(sys.argv[1:], plain))
+
+
+def _dispatch(argv: list[str]) -> int:
+    name = argv[0] if argv else ""
+    if name in ("-h", "--help") or not (argv or os.path.isfile("CWLFile")):
+        _help().print_help(sys.stdout if argv else sys.stderr)
+        return 0 if argv else 1
+    if name in COMMANDS and name != "plan":
+        _log_to_stderr("--debug" in argv)
+    else:
+        require_supported()
+    if name in COMMANDS:
+        return int(import_module(f"cwl_cuda.cli.{name}").main(argv[1:]))
+    if (
+        name.isalpha()
+        and not os.path.exists(name)
+        and "Did you" in (hint := suggest(name, COMMANDS))
+    ):
+        raise CwlCudaError(f"{name!r} is neither a command nor a file. {hint}")
+    return int(import_module("cwl_cuda.cli.run").main(argv))
+
+
+def _help() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cwl-cuda",
+        usage="cwl-cuda [options] WORKFLOW [JOB]\n       cwl-cuda COMMAND [options]",
+        description=_OVERVIEW + "\n".join(f"  {name:10} {text}" for name, text in COMMANDS.items()),
+        epilog=_MORE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_options(parser)
+    return parser
+
+
+def _log_to_stderr(debug: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+
+
+def _reporting_errors(work: Callable[[], int]) -> int:
+    try:
+        code = work()
+        sys.stdout.flush()
+    except CwlCudaError as error:
+        if "--debug" in sys.argv:
+            raise
+        print(f"ERROR {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return code

@@ -1,0 +1,142 @@
+"""Show each step's runtime constraints and whether they fit. Runs no step, and needs no driver."""
+
+import argparse
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from cwl_cuda.backends.base import Fit, load_backend
+from cwl_cuda.backends.menu_fit import fit_menu
+from cwl_cuda.base.log import printable
+from cwl_cuda.base.settings import OPTIONS, spelled
+from cwl_cuda.base.values import MIB
+from cwl_cuda.cli.options import add_options, settings_of
+from cwl_cuda.cli.output import print_json, print_table
+from cwl_cuda.request.constraints import FORMATS, runtime_constraints
+from cwl_cuda.request.instances import InstanceType
+from cwl_cuda.request.menu import load_menu
+from cwl_cuda.request.model import Need
+from cwl_cuda.runner.main import parse_arguments, run_cwltool
+from cwl_cuda.runner.planner import PlannedStep, Planner
+
+Assess = Callable[[Need], tuple[Fit, InstanceType | None]]
+_NO_BEARING = {"policy", "share", "cpu_binding", "memory_binding", "count_max"}  # on the fit
+_SIZES = {"cores_min", "ram_min", "tmpdir", "outdir"}
+
+
+def main(argv: list[str]) -> int:
+    """Run the command."""
+    args = _parse(argv)
+    settings = settings_of(args)
+    planner = Planner(settings)
+    code = run_cwltool(args, argv, planner, input_required=False)
+    if code or planner.steps is None:
+        return code
+    with contextlib.ExitStack() as stack:
+        if settings.instance_types:
+            menu = load_menu(settings.instance_types)
+            assess: Assess = lambda need: fit_menu(menu, need, settings)  # noqa: E731
+        else:
+            backend = load_backend(settings, parallel=args.parallel, max_cores=args.parallel_max)
+            stack.callback(backend.close)
+            assess = lambda need: (backend.assess(need), None)  # noqa: E731
+        sizes_count = bool(settings.instance_types or args.parallel)
+        entries = [
+            _entry(
+                step, assess, args.constraints_format, sizes_count, bool(settings.instance_types)
+            )
+            for step in planner.steps
+        ]
+    if args.json:
+        print_json({"steps": entries})
+    else:
+        _print(entries, bool(settings.instance_types))
+    return int(any(entry["fits"] is False and entry["required"] for entry in entries))
+
+
+def _add_own(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument(
+        "--constraints-format", choices=FORMATS, default=FORMATS[0], help="Default: gpu."
+    )
+    add_options(parser)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    own = argparse.ArgumentParser(
+        prog="cwl-cuda plan",
+        usage="cwl-cuda plan [options] WORKFLOW [JOB]",
+        description=__doc__,
+        epilog="cwltool's options, such as --overrides, work too.",
+        allow_abbrev=False,
+    )
+    _add_own(own)
+    if {"-h", "--help"} & set(argv):
+        own.parse_args(["--help"])
+    args = parse_arguments(argv, _add_own)
+    # cwltool takes all that follows the document for its inputs. `plan FILE --json` is too natural.
+    ours = ("--json", "--constraints-format", *(f"--{spelled(name)}" for name in OPTIONS))
+    if any(word.partition("=")[0] in ours for word in args.job_order):
+        args, args.job_order = own.parse_known_args(args.job_order, args)
+    args.quiet = not args.debug
+    return args
+
+
+def _entry(
+    step: PlannedStep, assess: Assess, form: str, sizes_count: bool, menu: bool
+) -> dict[str, Any]:
+    need = step.need or Need(cores_min=0)
+    fit, kind = assess(need) if step.need else (Fit(), None)
+    undecided = need.unknown - _NO_BEARING - (set() if sizes_count else _SIZES)
+    fits = False if fit.problem else None if undecided else True
+    entry: dict[str, Any] = {
+        "step": step.name,
+        "runtime_constraints": runtime_constraints(need, form),
+        "fits": fits,
+        "reason": fit.problem,
+        "request": _request(need) if step.need else "none: it runs inside the runner",
+        "required": fit.refused or bool(need.gpu and need.gpu.required),
+        "conditional": step.conditional,
+        "unknown": sorted(need.unknown),
+    }
+    if menu:
+        chosen = kind if fits else None
+        entry |= {"instance_type": chosen and chosen.name, "price": chosen and chosen.price}
+    return entry
+
+
+def _request(need: Need) -> str:
+    if need.gpu is None:
+        return "no GPU"
+    pending = sorted(need.unknown - _SIZES - {"count_min", "count_max"})
+    parts = [need.gpu.describe()]
+    if "count_min" in need.unknown:
+        parts = ["an unknown number of GPUs", *need.gpu.conditions()]
+    elif "count_max" in need.unknown:
+        parts = [f"{need.gpu.count_min} to an unknown number of GPUs", *need.gpu.conditions()]
+    return ", ".join(parts + [f"{name.replace('_', ' ')} unknown" for name in pending])
+
+
+def _print(entries: list[dict[str, Any]], menu: bool) -> None:
+    rows = []
+    for entry in entries:
+        cores, ram = (entry["runtime_constraints"][key] for key in ("vcpus", "ram"))
+        hint = not entry["required"] and "GPU" in entry["request"].replace("no GPU", "")
+        row = [
+            entry["step"] + " (conditional)" * entry["conditional"],
+            "unknown" if cores is None else str(cores),
+            "unknown" if ram is None else f"{ram // MIB} MiB",
+            entry["request"] + " (hint)" * hint,
+            {True: "yes", False: "no", None: "unknown"}[entry["fits"]],
+        ]
+        if menu:
+            name = entry["instance_type"]
+            row += [name, f"{entry['price']:g}/h"] if name else ["-", "-"]
+        rows.append(row)
+    print_table(
+        ["Step", "Cores", "RAM", "Request", "Fits", *["Instance type", "Price"] * menu], rows
+    )
+    for entry in (entry for entry in entries if entry["reason"]):
+        outcome = "cannot run" if entry["required"] else "will run without all that it hints at"
+        lines = f"{entry['step']} {outcome}: {entry['reason']}".split("\n")
+        print("", *map(printable, lines), sep="\n")

@@ -1,0 +1,34 @@
+"""Show what a run used, from the file that --gpu-report wrote."""
+
+import os
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import write_atomically
+from cwl_cuda.base.log import printable
+from cwl_cuda.cli.options import command_parser
+from cwl_cuda.cli.output import print_table
+from cwl_cuda.usage import table
+from cwl_cuda.usage.advice import advise
+from cwl_cuda.usage.page import render_page
+from cwl_cuda.usage.report import read_report
+
+
+def main(argv: list[str]) -> int:
+    """Run the command."""
+    parser = command_parser("report", __doc__)
+    parser.add_argument("report", metavar="RUN.json")
+    parser.add_argument("--html", metavar="FILE", help="Also write a page with a timeline.")
+    args = parser.parse_args(argv)
+    report = read_report(args.report)
+    if args.html:
+        if os.path.realpath(args.html) == os.path.realpath(args.report):
+            raise CwlCudaError(
+                f"{args.html}: that is the report itself. Give the page another name."
+            )
+        write_atomically(args.html, render_page(report))
+    labels = table.gpu_labels(report)
+    print_table(
+        table.HEADINGS, (table.row(step, labels) for step in report.steps), table.FIRST_FIGURE
+    )
+    print(table.FOOTNOTE, "", report.summary(), *map(printable, advise(report)), sep="\n")
+    return 0

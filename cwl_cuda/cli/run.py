@@ -1,0 +1,16 @@
+"""Run a workflow."""
+
+from collections.abc import Callable
+
+from cwl_cuda.cli.options import add_options, settings_of
+from cwl_cuda.runner.executor import GpuExecutor
+from cwl_cuda.runner.main import parse_arguments, run_cwltool
+
+
+def main(argv: list[str], plain: Callable[[], int] | None = None) -> int:
+    """Run the command. `plain` is cwltool itself, when that is what the user typed."""
+    args = parse_arguments(argv, add_options)
+    if plain and not args.enable_ext:  # the flag was one of the workflow's own inputs
+        return plain()
+    executor = GpuExecutor(settings_of(args), parallel=args.parallel, max_cores=args.parallel_max)
+    return run_cwltool(args, argv, executor)

@@ -1,0 +1,83 @@
+"""Show who holds each GPU, and who waits."""
+
+import contextlib
+import time
+from typing import Any
+
+from cwl_cuda.base.log import duration, plural, printable
+from cwl_cuda.base.processes import name_of
+from cwl_cuda.cli.options import command_parser, settings_of
+from cwl_cuda.cli.output import or_dash, print_json, print_table
+from cwl_cuda.hardware.load import open_machine, require_driver
+from cwl_cuda.hardware.machine import Gpu
+from cwl_cuda.hardware.monitor import Monitor, Reading
+from cwl_cuda.leases.records import Record
+from cwl_cuda.leases.store import Store
+
+
+def main(argv: list[str]) -> int:
+    """Run the command."""
+    parser = command_parser("status", __doc__)
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    args = parser.parse_args(argv)
+    machine = require_driver(open_machine(settings_of(args)))
+    with contextlib.closing(Store(machine)) as store, store.folder.locked():
+        leases, waits = store.read()
+    readings = Monitor(machine.simulated).activity([gpu.uuid for gpu in machine.gpus])
+    leased = {pid for lease in leases if readings for pid in lease.trace.members()}
+    gpus = [_gpu(gpu, leases, readings.get(gpu.uuid, Reading()), leased) for gpu in machine.gpus]
+    waiting = [_who(wait) | {"count": wait.count, "behind": wait.behind} for wait in waits]
+    if args.json:
+        print_json({"simulated": machine.simulated, "gpus": gpus, "waiting": waiting})
+        return 0
+    print_table(["GPU", "Name", "Memory", "Util.", "Held by", "Outside processes"], map(_row, gpus))
+    for wait in waits:
+        more = f", with {plural(wait.behind, 'more step')} behind it" if wait.behind else ""
+        print(
+            f"{wait.describe()} waits for {plural(wait.count, 'GPU')}, {_since(wait.since)}{more}"
+        )
+    return 0
+
+
+def _who(record: Record) -> dict[str, Any]:
+    return {"user": record.user, "pid": record.pid, "step": record.step, "since": record.since}
+
+
+def _gpu(gpu: Gpu, leases: list[Record], reading: Reading, leased: set[int]) -> dict[str, Any]:
+    others = reading.processes and [p for p in reading.processes if p.pid not in leased]
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "holders": [_who(lease) for lease in leases if gpu.index in lease.gpus],
+        "outside_processes": None
+        if others is None
+        else [{"pid": p.pid, "name": name_of(p.pid), "memory_mib": p.memory_mib} for p in others],
+        "memory_mib": gpu.memory_mib,
+        "memory_used_mib": reading.used_mib,
+        "utilization": reading.utilization,
+        "unavailable": reading.lost or gpu.excluded,
+    }
+
+
+def _row(gpu: dict[str, Any]) -> list[str]:
+    holders = [
+        f"{or_dash(h['step'])} of {h['user']} (pid {or_dash(h['pid'])}), {_since(h['since'])}"
+        for h in gpu["holders"]
+    ]
+    others = [
+        f"{p['name'] or 'a process'} (pid {p['pid']}, {or_dash(p['memory_mib'], ' MiB')})"
+        for p in gpu["outside_processes"] or ()
+    ]
+    return [
+        str(gpu["index"]),
+        gpu["name"] or gpu["uuid"],
+        f"{or_dash(gpu['memory_used_mib'])} / {or_dash(gpu['memory_mib'], ' MiB')}",
+        or_dash(gpu["utilization"], "%"),
+        printable("; ".join(holders) or gpu["unavailable"] or "nobody"),
+        "; ".join(others) or "-",
+    ]
+
+
+def _since(moment: float) -> str:
+    return f"for {duration(max(0, time.time() - moment))}"

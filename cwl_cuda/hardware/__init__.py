@@ -1,0 +1,1 @@
+"""What the host has: NVML, sysfs, machine files and masks."""

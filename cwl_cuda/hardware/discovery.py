@@ -1,0 +1,156 @@
+"""Reading this host's GPUs from NVML and sysfs."""
+
+import ctypes
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from cwl_cuda.base.cpulist import bits
+from cwl_cuda.base.links import SELF
+from cwl_cuda.base.log import logger
+from cwl_cuda.base.values import Version
+from cwl_cuda.hardware.machine import IN_MIG_MODE, Gpu, Machine, instance_of, short_bus_id
+from cwl_cuda.hardware.nvml import GpuLostError, Nvml, as_text
+from cwl_cuda.hardware.sysfs import Sysfs
+
+_MAX_NVLINKS = 36
+_SWITCH = "switch"
+_REMOTE_IS_SWITCH = 2
+_P2P_NVLINK = 2
+_ANCESTORS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+_WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
+_MASK_WORDS = 4096 // _WORD_BITS
+
+
+def read_host(nvml: Nvml, sysfs: Sysfs) -> Machine:
+    """Return the GPUs that the device cgroup lets through, numbered as CUDA numbers them."""
+    layout = sysfs.layout()
+    handles: list[Any] = []
+    gpus: list[Gpu] = []
+    for position in range(nvml.ask("nvmlDeviceGetCount") or 0):
+        try:
+            handle = nvml.call("nvmlDeviceGetHandleByIndex", position)
+            gpu = None if handle is None else _read_gpu(nvml, sysfs, handle, len(gpus))
+        except GpuLostError as error:
+            logger.warning('GPU %d is left out: NVML says "%s".', position, error)
+            continue
+        if gpu:
+            if not gpu.cpus and gpu.numa_node is not None:
+                gpu = replace(gpu, cpus=layout.nodes.get(gpu.numa_node, frozenset()))
+            handles.append(handle)
+            gpus.append(gpu)
+    links = _read_links(nvml, sysfs, handles, gpus)
+    for index, handle in enumerate(handles):
+        if gpus[index].excluded == IN_MIG_MODE:
+            gpus += _read_instances(nvml, handle, gpus[index], len(gpus))
+    cuda = nvml.ask("nvmlSystemGetCudaDriverVersion_v2") or nvml.ask(
+        "nvmlSystemGetCudaDriverVersion"
+    )
+    return Machine(
+        gpus=tuple(gpus),
+        links=links,
+        cuda_version=Version(cuda // 1000, cuda % 1000 // 10) if cuda else None,
+        driver_version=nvml.ask("nvmlSystemGetDriverVersion"),
+        layout=layout,
+    )
+
+
+def _read_gpu(nvml: Nvml, sysfs: Sysfs, handle: Any, index: int) -> Gpu | None:
+    uuid = nvml.call("nvmlDeviceGetUUID", handle)
+    if not uuid:
+        logger.warning("A GPU is left out: NVML does not give its UUID.")
+        return None
+    pci = nvml.call("nvmlDeviceGetPciInfo", handle)
+    bus_id = short_bus_id(as_text(pci.busId)) if pci else None
+    cpus = sysfs.local_cpus(bus_id) if bus_id else frozenset()
+    node = sysfs.numa_node(bus_id) if bus_id else None
+    if node is None:
+        # Not nvmlDeviceGetNumaNodeId: that is the node of the GPU's own memory, on a GH200.
+        near = _bits(nvml.call("nvmlDeviceGetMemoryAffinity", handle, _MASK_WORDS, 0))
+        node = min(near) if len(near) == 1 else None
+    capability = nvml.call("nvmlDeviceGetCudaComputeCapability", handle)
+    mig_mode = nvml.call("nvmlDeviceGetMigMode", handle)
+    return Gpu(
+        index=index,
+        uuid=uuid,
+        name=nvml.call("nvmlDeviceGetName", handle),
+        compute_capability=Version(*capability) if capability else None,
+        memory_mib=nvml.memory_mib(handle)[0],
+        bus_id=bus_id,
+        numa_node=node,
+        cpus=cpus or _bits(nvml.call("nvmlDeviceGetCpuAffinity", handle, _MASK_WORDS)),
+        excluded=IN_MIG_MODE if mig_mode and mig_mode[0] == 1 else None,
+    )
+
+
+def _bits(words: Sequence[int] | None) -> frozenset[int]:
+    return bits(sum(word << place * _WORD_BITS for place, word in enumerate(words or ())))
+
+
+def _read_instances(nvml: Nvml, handle: Any, parent: Gpu, first_index: int) -> list[Gpu]:
+    found: list[Gpu] = []
+    for slot in range(nvml.ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
+        part = nvml.ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot)
+        if part is not None and (uuid := nvml.ask("nvmlDeviceGetUUID", part)):
+            name, memory = nvml.ask("nvmlDeviceGetName", part), nvml.memory_mib(part)[0]
+            ids = (nvml.ask(f"nvmlDeviceGet{kind}InstanceId", part) for kind in ("Gpu", "Compute"))
+            instance = instance_of(parent, first_index + len(found), uuid, name, memory)
+            found.append(replace(instance, former_id="MIG-{}/{}/{}".format(parent.uuid, *ids)))
+    return found
+
+
+def _read_links(
+    nvml: Nvml, sysfs: Sysfs, handles: list[Any], gpus: list[Gpu]
+) -> tuple[tuple[str, ...], ...] | None:
+    peers = {gpu.bus_id for gpu in gpus}
+    lanes = [_nvlinks(nvml, handle, peers) for handle in handles] if len(gpus) > 1 else []
+    found: dict[tuple[int, int], str | None] = {}
+    for a, b in itertools.combinations(range(len(gpus)), 2):
+        width = lanes[a][gpus[b].bus_id or ""] + min(lanes[a][_SWITCH], lanes[b][_SWITCH])
+        if not width and lanes[a] and lanes[b]:
+            # Links whose far end NVML does not name: the peer-to-peer status settles it.
+            status = nvml.ask("nvmlDeviceGetP2PStatus", handles[a], handles[b], _P2P_NVLINK)
+            width = min(lanes[a][None], lanes[b][None]) if status == 0 else 0
+        if width:
+            found[a, b] = f"NV{width}"
+        else:
+            level = nvml.ask("nvmlDeviceGetTopologyCommonAncestor", handles[a], handles[b])
+            found[a, b] = _ANCESTORS.get(level) or _pcie_link(sysfs, gpus[a], gpus[b])
+    if len(gpus) != 1 and not any(found.values()):
+        return None
+    span = range(len(gpus))
+    return tuple(
+        tuple(SELF if a == b else found[min(a, b), max(a, b)] or "SYS" for b in span) for a in span
+    )
+
+
+def _nvlinks(nvml: Nvml, handle: Any, peers: set[str | None]) -> Counter[str | None]:
+    """Count the live NVLinks by their far end: a peer's bus id, a switch, or None if unknown."""
+    ends: Counter[str | None] = Counter()
+    for link in range(_MAX_NVLINKS):
+        if nvml.ask("nvmlDeviceGetNvLinkState", handle, link):
+            pci = nvml.ask("nvmlDeviceGetNvLinkRemotePciInfo", handle, link)
+            remote = short_bus_id(as_text(pci.busId)) if pci else ""
+            kind = nvml.ask("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link)
+            if remote in peers:
+                ends[remote] += 1
+            elif kind == _REMOTE_IS_SWITCH or remote.startswith("ffff"):
+                ends[_SWITCH] += 1
+            elif kind is None:
+                ends[None] += 1
+    return ends
+
+
+def _pcie_link(sysfs: Sysfs, first: Gpu, second: Gpu) -> str | None:
+    """Work out from sysfs what NVML would not say."""
+    paths = [sysfs.ancestry(gpu.bus_id) if gpu.bus_id else [] for gpu in (first, second)]
+    shared = len(set(paths[0]) & set(paths[1]))
+    if shared > 1:  # below the host bridge; one switch leaves each only its own downstream port
+        return "PIX" if max(map(len, paths)) - shared <= 1 else "PXB"
+    if None not in (first.numa_node, second.numa_node) and first.numa_node != second.numa_node:
+        return "SYS"
+    if shared:
+        return "PHB"
+    return "NODE" if all(paths) and first.numa_node is not None else None

@@ -1,0 +1,1 @@
+"""Command + grant -> argv and environment. Pure; one file for each engine."""

@@ -1,0 +1,73 @@
+"""A step's command before and after its grant is applied."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from cwl_cuda.base.cpulist import format_cpus
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """What plain cwltool would run: `mpi_argv + engine_argv + argv`. It may hold secrets."""
+
+    argv: Sequence[str]
+    cwd: str
+    # Without a container, the whole environment; else what the engine needs beyond the host's.
+    env: Mapping[str, str] = field(default_factory=dict)
+    engine: str = "none"  # or docker, podman, apptainer, udocker
+    engine_argv: Sequence[str] = ()  # ends with the image
+    mpi_argv: Sequence[str] = ()
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    time_limit: int | None = None  # seconds
+    shm_size: str | None = None  # from cwltool:ShmSize
+    tmpdir: str | None = None  # the TMPDIR of this step alone
+    script_dir: str | None = None  # where a dependency resolver's wrapper awaits its job.json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """What a step was given. One without GPUs hides them all."""
+
+    uuids: tuple[str, ...] = ()
+    ordinals: tuple[int, ...] = ()  # the same GPUs, as CUDA numbers them on the host
+    by_index: bool = False
+    cpus: frozenset[int] = frozenset()
+    mems: frozenset[int] = frozenset()
+    fence: frozenset[int] = frozenset()  # the runner's own CPUs, where those are not all
+    simulated: bool = False
+    extra_env: Mapping[str, str] = field(default_factory=dict)
+    device_names: tuple[str, ...] = ()  # in the host's CDI specification, where not the UUIDs
+
+    @property
+    def applied_cpus(self) -> frozenset[int]:
+        """The CPUs to bind to in earnest."""
+        return frozenset() if self.simulated else self.cpus
+
+    def environment(self, *, hidden: bool = False) -> dict[str, str]:
+        """Return the step's variables. `hidden`: an engine shows it these GPUs alone."""
+        env = {
+            "CWL_CUDA_DEVICES": ",".join(self.uuids),
+            "CWL_CUDA_CPUS": format_cpus(self.cpus),
+            VISIBLE: ",".join(self.uuids),
+            **self.extra_env,
+        }
+        if self.by_index and self.uuids:
+            inside = sorted(self.ordinals)
+            numbers = map(inside.index, self.ordinals) if hidden else self.ordinals
+            env[VISIBLE] = ",".join(map(str, numbers))
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        return env
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How to start a command under its grant."""
+
+    engine_flags: Sequence[str] = ()  # go before the image
+    wrapper: Sequence[str] = ()  # goes before the engine, or the tool, in each MPI rank
+    env: Mapping[str, str] = field(default_factory=dict)
+    affinity: frozenset[int] = frozenset()  # for the first process to inherit

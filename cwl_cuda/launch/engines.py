@@ -1,0 +1,26 @@
+"""Choosing the engine's launcher, and putting the command line together."""
+
+from cwl_cuda.launch import apptainer, docker, mpi, native, podman, udocker
+from cwl_cuda.launch.command import Command, Grant, Launch
+
+_LAUNCHERS = {
+    "none": native.launch,
+    "docker": docker.launch,
+    "podman": podman.launch,
+    "apptainer": apptainer.launch,
+    "udocker": udocker.launch,
+}
+# Their containers are not the client's children: they inherit nothing, and outlive it.
+DETACHED = ("docker", "podman")
+
+
+def launch(command: Command, grant: Grant) -> Launch:
+    """Return how to start the command under the grant."""
+    found = _LAUNCHERS[command.engine](command, grant)
+    return mpi.for_each_rank(found) if command.mpi_argv else found
+
+
+def argv(command: Command, how: Launch) -> list[str]:
+    """Return the whole command line."""
+    engine, image = command.engine_argv[:-1], command.engine_argv[-1:]
+    return [*command.mpi_argv, *how.wrapper, *engine, *how.engine_flags, *image, *command.argv]

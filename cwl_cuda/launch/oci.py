@@ -1,0 +1,33 @@
+"""The flags that Docker and Podman share."""
+
+from cwl_cuda.base.cpulist import format_cpus
+from cwl_cuda.launch.command import VISIBLE, Command, Grant
+
+SHM_GIB_PER_GPU = 2  # NCCL and PyTorch fail in the default 64 MiB
+
+
+def flags(command: Command, grant: Grant) -> list[str]:
+    """Return the flags for all but the devices. Of repeated flags the last wins."""
+    hidden = bool(grant.uuids) and not grant.simulated
+    env = grant.environment(hidden=hidden)
+    if hidden:
+        stale = any(arg.startswith(f"--env={VISIBLE}=") for arg in command.engine_argv)
+        if not (stale or grant.by_index or grant.ordinals != tuple(sorted(grant.ordinals))):
+            del env[VISIBLE]
+    elif not grant.uuids:
+        env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images say "all"
+    found = [f"--env={name}={value}" for name, value in env.items()]
+    if not grant.simulated:
+        found += cpuset(grant.cpus or grant.fence)
+        if grant.mems:
+            found.append(f"--cpuset-mems={format_cpus(grant.mems)}")
+    if not any(arg.startswith("--shm-size") for arg in command.engine_argv):
+        several = f"{SHM_GIB_PER_GPU * len(grant.uuids)}g" if len(grant.uuids) > 1 else None
+        if size := command.shm_size or several:
+            found.append(f"--shm-size={size}")
+    return found
+
+
+def cpuset(cpus: frozenset[int]) -> list[str]:
+    """Return the flag that pins a container, which inherits nothing from the client."""
+    return [f"--cpuset-cpus={format_cpus(cpus)}"] if cpus else []

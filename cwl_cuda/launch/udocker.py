@@ -1,0 +1,11 @@
+"""udocker, which has no device flag: `udocker setup --nvidia` prepares a container for all GPUs."""
+
+from cwl_cuda.launch.command import Command, Grant, Launch
+from cwl_cuda.launch.native import bound
+
+
+def launch(command: Command, grant: Grant) -> Launch:
+    """Apply a grant to `udocker run`."""
+    return bound(
+        grant, [f"--env={name}={value}" for name, value in grant.environment().items()], {}
+    )

@@ -1,0 +1,1 @@
+"""Who holds what, across processes, and who goes next."""

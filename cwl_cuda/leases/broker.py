@@ -1,0 +1,200 @@
+"""Joins one run's queue to the rest of the host: other runs' records, and outside processes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from cwl_cuda.base.cpulist import format_cpus
+from cwl_cuda.base.log import printable
+from cwl_cuda.hardware.machine import Machine
+from cwl_cuda.hardware.monitor import Monitor
+from cwl_cuda.leases.claims import Outside
+from cwl_cuda.leases.folder import FolderBusyError
+from cwl_cuda.leases.outsiders import Outsiders
+from cwl_cuda.leases.scheduler import Entry, Line, Scheduler
+from cwl_cuda.leases.store import Handle, Store
+
+_MAX_NAME = 500
+
+
+class Broker:
+    """Books what the scheduler grants. A step's item must have a `name`."""
+
+    def __init__(
+        self, scheduler: Scheduler[Any], machine: Machine, monitor: Monitor, busy_fraction: float
+    ) -> None:
+        self._store = Store(machine)
+        self._scheduler = scheduler
+        scheduler.machine = self._store.enter_lease(machine)
+        self.outsiders = Outsiders(machine, monitor, busy_fraction)
+        self.outside = Outside()
+        self.leases: dict[Entry[Any], Handle] = {}
+        self._obstacle: str | None = None
+        self._wait: Handle | None = None
+        self._wait_content: tuple[list[int], dict[str, Any]] | None = None
+        self._waiter: Entry[Any] | None = None
+        self._overtakers: set[str] = set()
+
+    def start(self) -> list[Entry[Any]]:
+        """Return the steps that start now, with their leases taken."""
+        self._prepare()
+        started = []
+        try:
+            with self._store.folder.locked():
+                self._look()
+                for entry in self._scheduler.start(self.outside):
+                    started.append(entry)
+                    if entry.gpus:
+                        self.leases[entry] = self._lease(entry)
+                self._publish_wait()
+        except FolderBusyError as error:
+            self._shut_out(error)
+            started = list(self._scheduler.start(self.outside))
+        return started
+
+    def look(self) -> Outside:
+        """Return the outside as it is now."""
+        self._prepare()
+        try:
+            with self._store.folder.locked():
+                self._look()
+        except FolderBusyError as error:
+            self._shut_out(error)
+        return self.outside
+
+    def release(self, entry: Entry[Any]) -> None:
+        """Give back a step's GPUs."""
+        if lease := self.leases.pop(entry, None):
+            lease.close()
+            self.outsiders.vacated(entry.gpus)
+        self._scheduler.release_gpus(entry)
+
+    def obstacles(self, gpus: tuple[int, ...]) -> Iterator[str]:
+        """Say who, outside this run, has or awaits these GPUs."""
+        if self._obstacle:
+            yield self._obstacle
+            return
+        for lease in self.outside.leases:
+            if held := sorted(lease.gpus.intersection(gpus)):
+                yield f"GPU {','.join(map(str, held))} is held by {lease.describe()}"
+        for gpu in sorted(self.outside.taken.intersection(gpus)):
+            yield f"GPU {gpu} is used by {printable(self.outsiders.describe(gpu))}"
+        for wait in self.outside.waits:
+            if wait.gpus.intersection(gpus) and (
+                not self._waiter or wait.since < self._waiter.since
+            ):
+                yield f"{wait.describe()} is ahead in the queue"
+
+    def withdraw(self) -> None:
+        """Stop telling other runs that a step waits."""
+        if self._wait:
+            self._wait.close()
+        self._wait = self._wait_content = None
+
+    def close(self) -> None:
+        """Give back everything."""
+        self.withdraw()
+        for entry in list(self.leases):
+            self.release(entry)
+        self._store.close()
+
+    def _shut_out(self, error: FolderBusyError) -> None:
+        self._obstacle = str(error)
+        self.outside = Outside(taken=frozenset(self._scheduler.machine.pool))
+
+    def _prepare(self) -> None:
+        """Do the slow work, before the folder is locked."""
+        for entry in [entry for entry, lease in self.leases.items() if lease.closed]:
+            self.release(entry)
+        leased = self._leased()
+        self.outsiders.refresh(gpu for gpu in self._scheduler.machine.pool if gpu not in leased)
+
+    def _leased(self) -> set[int]:
+        own = (entry.gpus for entry in self.leases)
+        return set().union(*own, *(lease.gpus for lease in self.outside.leases))
+
+    def _look(self) -> None:
+        self._obstacle = None
+        own = [handle.token for handle in (*self.leases.values(), self._wait) if handle]
+        before = self._leased()
+        leases, waits = self._store.read(own)
+        self.outside = Outside(leases=leases, waits=waits)
+        leased = self._leased()
+        self.outsiders.vacated(before - leased)
+        self.outsiders.refresh(before - leased)
+        in_use = {
+            gpu
+            for gpu in self._scheduler.machine.pool
+            if gpu not in leased and self.outsiders.is_taken(gpu)
+        }
+        settling = frozenset(filter(self.outsiders.is_settling, in_use))
+        self.outside = replace(
+            self.outside,
+            taken=frozenset(in_use - settling).union(self.outsiders.lost),
+            settling=settling,
+            stray_mib=self.outsiders.stray_mib(leased),
+        )
+
+    def _lease(self, entry: Entry[Any]) -> Handle:
+        exclusive = entry.claim.cpu_binding == "exclusive"
+        return self._store.create(
+            "lease",
+            entry.gpus,
+            since=time.time(),
+            exclusive_cpus=format_cpus(entry.cpus if exclusive else ()),
+            **_about(entry),
+        )
+
+    def _publish_wait(self) -> None:
+        """Tell other runs of this run's oldest GPU step.
+
+        One wait for each run means that runs take turns, however many steps each has. Waits are
+        served oldest first, and the oldest yields to nobody, so runs cannot wait for each other.
+        """
+        lines = [line for line in self._scheduler.lines.values() if line.claim.count_max]
+        line = min(lines, key=lambda line: line.entries[0].turn, default=None)
+        # A step that lacks only cores would keep GPUs idle by waiting for them.
+        gpus = (
+            sorted(set(line.claim.candidates) - self.outside.taken) if line and line.wanted else []
+        )
+        if line is None or not (gpus or line.held_outside):
+            self.withdraw()
+            return
+        content = self._describe_wait(line, lines)
+        if len(gpus) < line.wanted:  # outside processes are in the way, so keeping GPUs is no use
+            gpus = list(line.claim.candidates)
+            content["insists"] = False
+        if self._wait and self._wait_content == (gpus, content):
+            self._wait.touch()
+        else:
+            self.withdraw()
+            self._wait = self._store.create("wait", gpus, **content)
+            self._wait_content = (gpus, content)
+
+    def _describe_wait(self, line: Line[Any], lines: list[Line[Any]]) -> dict[str, Any]:
+        entry = line.entries[0]
+        if entry is not self._waiter:
+            self._waiter, self._overtakers = entry, set()
+            entry.since = min(entry.since, time.time())
+        if len(self._overtakers) < line.allowance:
+            self._overtakers.update(
+                lease.token
+                for lease in self.outside.leases
+                if lease.since > entry.since and lease.gpus.intersection(line.claim.candidates)
+            )
+        return {
+            "since": entry.since,
+            "count": line.wanted,
+            "link_min": line.claim.link_min,
+            "insists": line.starving or len(self._overtakers) >= line.allowance,
+            "behind": sum(len(other.entries) for other in lines) - 1,
+            **_about(entry),
+        }
+
+
+def _about(entry: Entry[Any]) -> dict[str, Any]:
+    tenant = entry.claim.tenant
+    return {"step": entry.item.name[:_MAX_NAME], "share": tenant.share, "vram_mib": tenant.vram_mib}

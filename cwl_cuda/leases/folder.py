@@ -1,0 +1,139 @@
+"""The folder that every user's runs share. Nothing in it is trusted."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import logger
+
+VARIABLE = "CWL_CUDA_STATE_DIR"
+_SHARED = 0o1777  # anyone may add a file, and only its owner may replace or remove it
+_REMEDY = f"Set {VARIABLE} to a local folder that every user can write to (mode 1777)."
+_LOCK_PATIENCE = 0.5
+
+
+class FolderBusyError(CwlCudaError):
+    """Another process is keeping the folder's lock."""
+
+
+def state_path() -> str:
+    """Return where this host's leases live."""
+    if named := os.environ.get(VARIABLE):
+        return os.path.abspath(named)
+    usual = "/run/lock/cwl-cuda"
+    if os.access(usual if os.path.lexists(usual) else os.path.dirname(usual), os.W_OK):
+        return usual
+    return "/tmp/cwl-cuda-leases"  # not $TMPDIR, which differs between users and between jobs
+
+
+class StateFolder:
+    """An open folder. Every name is resolved within it, and no link is followed."""
+
+    def __init__(self) -> None:
+        self.path = state_path()
+        try:
+            self._fd = self._open_folder()
+        except OSError as error:
+            cause = "it is a symbolic link" if os.path.islink(self.path) else error.strerror
+            raise self._error(cause) from error
+
+    def _open_folder(self) -> int:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        created = False
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self.path)
+            created = True
+        # Anyone could plant a link at the usual places. One of our own, or root's, is meant.
+        trusted = os.lstat(self.path).st_uid in (0, os.geteuid())
+        fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | (0 if trusted else os.O_NOFOLLOW))
+        info = os.fstat(fd)
+        if created:
+            os.fchmod(fd, _SHARED)
+        elif info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX:
+            try:
+                os.fchmod(fd, stat.S_IMODE(info.st_mode) | stat.S_ISVTX)
+            except PermissionError:
+                logger.warning("Any user can remove leases from %s: run chmod +t on it.", self.path)
+        return fd
+
+    def _error(self, cause: str | None) -> CwlCudaError:
+        return CwlCudaError(f"{self.path}: cannot keep GPU leases here: {cause}. {_REMEDY}")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out, for the moment it takes to look and to book."""
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while not try_lock(self._fd, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise FolderBusyError(
+                    f"another process keeps {self.path} locked. If a run is suspended, resume it."
+                )
+            time.sleep(0.002)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def names(self) -> list[str]:
+        """Return the files' names."""
+        return os.listdir(self._fd)
+
+    def create(self, names: list[str], content: bytes) -> tuple[int, int]:
+        """Make one new file with all these names, or with none.
+
+        Return a descriptor to append with, and a read-only one that holds the file's lock.
+        """
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+        with contextlib.ExitStack() as undo:
+            try:
+                writer = os.open(names[0], flags, 0o600, dir_fd=self._fd)
+                undo.callback(os.close, writer)
+                undo.callback(self.remove, names)
+                holder = os.open(names[0], os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self._fd)
+                undo.callback(os.close, holder)
+                fcntl.flock(holder, fcntl.LOCK_EX)  # before anyone else can open it
+                os.write(writer, content)
+                os.fchmod(writer, 0o644)
+                for name in names[1:]:
+                    os.link(names[0], name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+            except OSError as error:
+                raise self._error(error.strerror) from error
+            undo.pop_all()
+        return writer, holder
+
+    def inspect(self, name: str, limit: int) -> tuple[bytes, os.stat_result, bool] | None:
+        """Return a plain file's start, its status, and whether a process holds its lock."""
+        try:
+            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._fd)
+        except OSError:
+            return None
+        try:
+            info = os.fstat(fd)
+            if not stat.S_ISREG(info.st_mode):
+                return None
+            return os.read(fd, limit), info, not try_lock(fd, fcntl.LOCK_SH)
+        finally:
+            os.close(fd)
+
+    def remove(self, names: list[str]) -> None:
+        """Remove what may be removed; other users' files stay."""
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=self._fd)
+
+    def close(self) -> None:
+        """Let go of the folder."""
+        os.close(self._fd)
+
+
+def try_lock(fd: int, kind: int) -> bool:
+    """Take a lock if that needs no waiting."""
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

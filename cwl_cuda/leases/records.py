@@ -1,0 +1,110 @@
+"""What a lease or a waiting step says about itself: lines of JSON, later over earlier."""
+
+import json
+import math
+import pwd
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from cwl_cuda.base.cpulist import parse_cpus
+from cwl_cuda.base.links import parse_link
+from cwl_cuda.base.log import printable
+from cwl_cuda.base.processes import Trace
+
+VERSION = 1
+MAX_BYTES = 65536
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A lease on some GPUs, or a wait for some of them.
+
+    The defaults are the cautious reading of a damaged record: it shares with nobody.
+    """
+
+    token: str
+    gpus: frozenset[int]  # from the files' names, which no damage to their content can change
+    uid: int  # from the file's owner, which its content cannot forge
+    since: float
+    version: int = VERSION
+    pid: int | None = None  # of the runner
+    step: str | None = None
+    share: bool = False
+    vram_mib: int = 0
+    # A lease's.
+    exclusive_cpus: frozenset[int] = frozenset()
+    trace: Trace = field(default_factory=Trace)
+    # A wait's.
+    count: int = 1
+    link_min: str | None = None
+    insists: bool = False  # it has been overtaken often enough
+    behind: int = 0  # more steps of the same run
+
+    @property
+    def user(self) -> str:
+        """The owner's name."""
+        try:
+            return pwd.getpwuid(self.uid).pw_name
+        except KeyError:
+            return str(self.uid)
+
+    def describe(self) -> str:
+        """Say whose it is."""
+        if self.pid is None:
+            return f"a run of {self.user}"
+        return f"step {printable(self.step or '?')} of {self.user} (pid {self.pid})"
+
+
+def encode(**content: Any) -> bytes:
+    """Return one line of a record."""
+    return json.dumps(content).encode() + b"\n"
+
+
+def decode(data: bytes, token: str, gpus: frozenset[int], uid: int, modified: float) -> Record:
+    """Return as much of a record as is sound."""
+    content: dict[str, Any] = {}
+    for line in data.splitlines():
+        try:
+            content.update(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            continue
+
+    def take(key: str, kind: type, default: Any = None) -> Any:
+        value = content.get(key)
+        in_range = not isinstance(value, int | float) or 0 <= value < 2**53
+        return value if type(value) is kind and in_range else default
+
+    def parsed(key: str, parse: Any, default: Any) -> Any:
+        try:
+            return parse(take(key, str, ""))
+        except ValueError:
+            return default
+
+    if (version := take("version", int, VERSION)) > VERSION:
+        return Record(token=token, gpus=gpus, uid=uid, since=modified, version=version)
+    return Record(
+        token=token,
+        gpus=gpus,
+        uid=uid,
+        since=min(take("since", float, math.inf), modified + 1),
+        pid=take("pid", int),
+        step=take("step", str),
+        share=take("share", bool, False),
+        vram_mib=take("vram_mib", int, 0),
+        exclusive_cpus=parsed("exclusive_cpus", parse_cpus, frozenset()),
+        trace=Trace(
+            leader=take("leader", int) or None,
+            born=take("born", int, 0),
+            container=container_id(take("container", str, "")),
+        ),
+        count=take("count", int) or 1,
+        link_min=parsed("link_min", parse_link, None),
+        insists=take("insists", bool, False),
+        behind=take("behind", int, 0),
+    )
+
+
+def container_id(text: str) -> str | None:
+    """Return the text if it is a container's full id."""
+    return text if re.fullmatch(r"[0-9a-f]{64}", text) else None

@@ -1,0 +1,252 @@
+"""The queue of one run. Pure: it is told what is outside, and says who starts.
+
+Steps start in the order they came, except that a step which fits may pass one that does not.
+That keeps GPUs busy, but could starve a large step, so passing is rationed.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from cwl_cuda.hardware.machine import Machine
+from cwl_cuda.leases.claims import Claim, Outside, Tenant
+from cwl_cuda.placement.choose import choose_gpus
+from cwl_cuda.placement.cpus import choose_cpus
+
+OVERTAKES_PER_GPU = 4
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Entry(Generic[T]):
+    """A step in the queue, and once it has started, its grant."""
+
+    item: T
+    claim: Claim
+    turn: int
+    since: float = math.inf  # its place among other runs' waiting steps, once it has one
+    gpus: tuple[int, ...] = ()
+    cpus: frozenset[int] = frozenset()
+
+
+@dataclass(eq=False)
+class Line(Generic[T]):
+    """The steps with one claim. Only the first can start, so the others cost nothing."""
+
+    claim: Claim
+    allowance: int
+    entries: deque[Entry[T]] = field(default_factory=deque)
+    overtakers: list[int] = field(default_factory=list)  # a heap of the latest ones' turns
+    # How the last round left its first step.
+    wanted: int = 0  # the GPUs it is short of a set of; 0 if it lacks only cores or RAM
+    held_outside: bool = False  # it would wait even if this run held nothing
+
+    @property
+    def starving(self) -> bool:
+        """Whether its first step has been overtaken as often as is allowed."""
+        full = len(self.overtakers) == self.allowance
+        return full and self.overtakers[0] > self.entries[0].turn
+
+    def overtaken_by(self, turn: int) -> None:
+        """Note that a later step has started on what this line waits for."""
+        heapq.heappush(self.overtakers, turn)
+        if len(self.overtakers) > self.allowance:
+            heapq.heappop(self.overtakers)
+
+
+class Scheduler(Generic[T]):
+    """Hands out a machine's GPUs, and a budget of cores and RAM."""
+
+    def __init__(self, machine: Machine, cores: int, ram: int) -> None:
+        self.machine = machine
+        self.lines: dict[Claim, Line[T]] = {}
+        self._cores, self._ram = cores, ram
+        self._budget = cores
+        self._turns = itertools.count()
+        self._tenants: dict[int, list[Entry[T]]] = defaultdict(list)
+        self._exclusive_cpus: set[int] = set()
+        self._gpus = functools.lru_cache(4096)(self._choose_gpus)
+
+    @property
+    def allowance(self) -> int:
+        """How often a waiting step may be overtaken."""
+        return OVERTAKES_PER_GPU * (len(self.machine.pool) or self._budget)
+
+    def holders(self, gpu: int) -> Sequence[Entry[T]]:
+        """Return this run's steps on a GPU."""
+        return self._tenants[gpu]
+
+    def add(self, item: T, claim: Claim) -> Entry[T]:
+        """Queue a step. Its claim must fit the idle machine."""
+        entry = Entry(item, claim, next(self._turns))
+        if claim not in self.lines:
+            self.lines[claim] = Line(claim, self.allowance)
+        self.lines[claim].entries.append(entry)
+        return entry
+
+    def release_gpus(self, entry: Entry[T]) -> None:
+        """Take back a step's GPUs, while it may still be collecting its outputs."""
+        for gpu in entry.gpus:
+            self._tenants[gpu].remove(entry)
+        if entry.claim.cpu_binding == "exclusive":
+            self._exclusive_cpus -= entry.cpus
+        entry.gpus, entry.cpus = (), frozenset()
+
+    def release(self, entry: Entry[T]) -> None:
+        """Take back all that a step has."""
+        self.release_gpus(entry)
+        self._cores += entry.claim.cores
+        self._ram += entry.claim.ram
+
+    def has_room(self, claim: Claim) -> bool:
+        """Tell whether the budget has the claim's cores and RAM."""
+        return claim.cores <= self._cores and claim.ram <= self._ram
+
+    def start(self, outside: Outside) -> Iterator[Entry[T]]:
+        """Yield the steps that start now, each with its GPUs and CPUs."""
+        view = _View(self.machine, outside)
+        heads = [(line.entries[0].turn, line) for line in self.lines.values()]
+        heapq.heapify(heads)
+        passed: list[Line[T]] = []
+        while heads:
+            line = heapq.heappop(heads)[1]
+            starving = [other for other in passed if other.starving]
+            # GPUs are kept for a starving step at once, and cores only when it has its GPUs:
+            # a step that needs no GPU never waits because another waits for one.
+            kept = {gpu for other in starving for gpu in other.claim.candidates}
+            grant = self._grant(line, kept, view)
+            if (
+                grant is None
+                or not self.has_room(line.claim)
+                or any(not o.wanted for o in starving)
+            ):
+                passed.append(line)
+                continue
+            entry = line.entries.popleft()
+            self._book(entry, *grant)
+            for other in passed:
+                if not other.wanted or not set(entry.gpus).isdisjoint(other.claim.candidates):
+                    other.overtaken_by(entry.turn)
+            if line.entries:
+                heapq.heappush(heads, (line.entries[0].turn, line))
+            else:
+                del self.lines[line.claim]
+            yield entry
+
+    def obtainable(self, claim: Claim, outside: Outside) -> int | None:
+        """Return how many GPUs the claim could have if this run held none; None if too few."""
+        view = _View(self.machine, outside)
+        return self._most(claim, view.open_to(claim.tenant, claim.candidates))
+
+    def _book(self, entry: Entry[T], gpus: tuple[int, ...], cpus: frozenset[int]) -> None:
+        entry.gpus, entry.cpus = gpus, cpus
+        self._cores -= entry.claim.cores
+        self._ram -= entry.claim.ram
+        for gpu in gpus:
+            self._tenants[gpu].append(entry)
+        if entry.claim.cpu_binding == "exclusive":
+            self._exclusive_cpus |= cpus
+
+    def _grant(
+        self, line: Line[T], kept: set[int], view: _View
+    ) -> tuple[tuple[int, ...], frozenset[int]] | None:
+        """Return the GPUs and CPUs that the line's first step could have now."""
+        claim = line.claim
+        line.wanted, line.held_outside = 0, False
+        if not claim.count_max:
+            return (), frozenset()
+        owed, promised = self._owed(line.entries[0].since, view)
+        reachable = [gpu for gpu in view.open_to(claim.tenant, claim.candidates) if gpu not in owed]
+        count = self._most(claim, reachable)
+        if count is None:
+            line.wanted, line.held_outside = claim.count_min, True
+            return None
+        if count == 0:
+            return (), frozenset()
+        free = self._free_for(claim.tenant, [g for g in reachable if g not in kept], view)
+        free = [gpu for gpu in free if gpu not in promised]
+        taken_cpus = view.exclusive_cpus | self._exclusive_cpus
+        while gpus := self._least_loaded(claim, free, count, view):
+            cpus = choose_cpus(self.machine, gpus, claim.cpu_binding, claim.cpus, taken_cpus)
+            if cpus is not None:
+                return gpus, cpus
+            free = [gpu for gpu in free if gpu not in gpus]
+        line.wanted = count
+        return None
+
+    def _free_for(self, tenant: Tenant, gpus: Sequence[int], view: _View) -> list[int]:
+        return [
+            gpu
+            for gpu in gpus
+            if gpu not in view.outside.settling
+            and view.admits(tenant, gpu, [entry.claim.tenant for entry in self._tenants[gpu]])
+        ]
+
+    def _owed(self, since: float, view: _View) -> tuple[set[int], set[int]]:
+        """Return the GPUs kept for other runs' older steps, and those they are about to take."""
+        owed: set[int] = set()
+        promised: set[int] = set()
+        for wait in (wait for wait in view.outside.waits if wait.since < since):
+            tenant = Tenant(wait.share, vram_mib=wait.vram_mib)
+            free = self._free_for(
+                tenant, sorted(wait.gpus.intersection(self.machine.pool) - owed), view
+            )
+            if self._gpus(tuple(free), wait.count, "first", wait.link_min):
+                promised |= wait.gpus
+            elif wait.insists:
+                owed |= wait.gpus
+        return owed, promised
+
+    def _most(self, claim: Claim, gpus: Sequence[int]) -> int | None:
+        for count in range(min(claim.count_max, len(gpus)), claim.count_min - 1, -1):
+            if self._gpus(tuple(gpus), count, "first", claim.link_min) is not None:
+                return count
+        return None
+
+    def _least_loaded(
+        self, claim: Claim, free: list[int], count: int, view: _View
+    ) -> tuple[int, ...] | None:
+        """Offer the policy the idle GPUs first, and busier ones only if those will not do."""
+        load = {
+            gpu: (len(self._tenants[gpu]) + len(view.tenants[gpu]), gpu in view.outside.stray_mib)
+            for gpu in free
+        }
+        for limit in sorted(set(load.values())):
+            offered = tuple(gpu for gpu in free if load[gpu] <= limit)
+            if chosen := self._gpus(offered, count, claim.policy, claim.link_min):
+                return chosen
+        return None
+
+    def _choose_gpus(
+        self, candidates: tuple[int, ...], count: int, policy: str, link_min: str | None
+    ) -> tuple[int, ...] | None:
+        return choose_gpus(self.machine, candidates, count, policy, link_min)
+
+
+class _View:
+    """The outside, arranged by GPU."""
+
+    def __init__(self, machine: Machine, outside: Outside) -> None:
+        self.outside = outside
+        self._machine = machine
+        self.tenants: dict[int, list[Tenant]] = defaultdict(list)
+        for lease in outside.leases:
+            for gpu in lease.gpus:
+                self.tenants[gpu].append(Tenant(lease.share, vram_mib=lease.vram_mib))
+        self.exclusive_cpus = frozenset().union(*(each.exclusive_cpus for each in outside.leases))
+
+    def admits(self, tenant: Tenant, gpu: int, own: Sequence[Tenant] = ()) -> bool:
+        others = [*self.tenants[gpu], *own]
+        stray = self.outside.stray_mib.get(gpu, 0)
+        return gpu not in self.outside.taken and tenant.fits(self._machine.gpus[gpu], others, stray)
+
+    def open_to(self, tenant: Tenant, gpus: Sequence[int]) -> list[int]:
+        return [gpu for gpu in gpus if self.admits(tenant, gpu)]

@@ -1,0 +1,1 @@
+"""Request + machine + free set -> placement or refusal. Pure."""

@@ -1,0 +1,93 @@
+"""Asking a policy for GPUs, and checking its answer."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.links import bandwidth
+from cwl_cuda.base.log import plural
+from cwl_cuda.base.plugins import load_plugin
+from cwl_cuda.hardware.machine import Machine
+from cwl_cuda.placement.policies.first import first
+from cwl_cuda.placement.policies.pack import pack
+from cwl_cuda.placement.policies.spread import crowding, spread
+from cwl_cuda.placement.search import Search
+
+Policy = Callable[[Machine, Sequence[int], int], Iterable[int]]
+
+
+def load_policy(policy: str | Policy) -> Policy:
+    """Return the policy with this name."""
+    return (
+        load_plugin("cwl_cuda.policies", policy, "GPU policy")
+        if isinstance(policy, str)
+        else policy
+    )
+
+
+def choose_gpus(
+    machine: Machine,
+    candidates: Sequence[int],
+    count: int,
+    policy: str | Policy,
+    link_min: str | None = None,
+) -> tuple[int, ...] | None:
+    """Return `count` of the candidates in the pool's order, or None if no set will do."""
+    if count > 1:  # CUDA gives a process one MIG instance at most
+        candidates = [index for index in candidates if machine.gpus[index].parent is None]
+    if len(candidates) < count:
+        return None
+    if count == 0:
+        return ()
+    function = load_policy(policy)
+    if is_blind(machine, policy):
+        function = first
+    chosen = _ask(function, policy, machine, tuple(candidates), count)
+    if not _is_joined(machine, chosen, link_min):
+        # No set has a better weakest link than pack's.
+        chosen = pack(machine, candidates, count)
+        if not _is_joined(machine, chosen, link_min):
+            return None
+    return tuple(index for index in machine.pool if index in chosen)
+
+
+def is_blind(machine: Machine, policy: str | Policy) -> bool:
+    """Tell whether the policy goes by links, which this machine does not know."""
+    return machine.links is None and load_policy(policy) in (pack, spread)
+
+
+def is_bounded(
+    machine: Machine, candidates: Sequence[int], count: int, policy: str | Policy
+) -> bool:
+    """Tell whether the choice is too large for the policy to prove its answer the best."""
+    function = load_policy(policy)
+    if function not in (pack, spread):
+        return False
+    search = Search(machine, candidates, count)
+    return not search.is_exact(crowding(machine, search.indices) if function is spread else None)
+
+
+def _is_joined(machine: Machine, indices: Iterable[int], link_min: str | None) -> bool:
+    weakest = machine.weakest_link(indices) if link_min else None
+    return not (weakest and link_min) or bandwidth(weakest) >= bandwidth(link_min)
+
+
+def _ask(
+    function: Policy, name: object, machine: Machine, candidates: tuple[int, ...], count: int
+) -> list[int]:
+    subject = f"the GPU policy {getattr(name, '__name__', name)!r}"
+    remedy = "Mend the policy, or choose another with --gpu-policy."
+    try:
+        answer = function(machine, candidates, count)
+    except Exception as error:
+        raise CwlCudaError(f"{subject} failed: {error!r}. {remedy}") from error
+    try:
+        chosen = [operator.index(index) for index in answer]
+    except TypeError:
+        chosen = []
+    if len(chosen) != count or len(set(chosen).intersection(candidates)) != count:
+        raise CwlCudaError(
+            f"{subject} returned {chosen or answer!r}, and must return {plural(count, 'GPU')} "
+            f"out of {list(candidates)}, each once. {remedy}"
+        )
+    return chosen

@@ -1,0 +1,1 @@
+"""The built-in policies, which load through the same entry points as plugins."""

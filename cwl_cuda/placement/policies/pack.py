@@ -1,0 +1,20 @@
+"""pack: GPUs that talk to each other fastest."""
+
+from collections.abc import Sequence
+
+from cwl_cuda.hardware.machine import Machine
+from cwl_cuda.placement.search import Search
+
+
+def pack(machine: Machine, candidates: Sequence[int], count: int) -> list[int]:
+    """Take the best weakest link, then the best sum of links, then the fewest NUMA nodes.
+
+    The weakest link comes first because a collective runs at the pace of its slowest hop.
+    Remaining ties go to the set that cuts the least bandwidth from the GPUs left free, which
+    keeps well-joined groups whole for later steps.
+    """
+    search = Search(machine, candidates, count)
+    # The cut is all that the set's GPUs have to other candidates, less twice the set's own sum.
+    # That sum is equal by the time the cut counts.
+    reach = [sum(row) for row in search.weights]
+    return search.best(lambda total, nodes, cut: (-total, nodes, cut), reach, strongest=True)

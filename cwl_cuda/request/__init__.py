@@ -1,0 +1,1 @@
+"""What a step asks for: dialects, constraints and instance types."""

@@ -1,0 +1,37 @@
+"""A step's needs as Arvados' runtime constraints."""
+
+import math
+from typing import Any
+
+from cwl_cuda.base.values import MIB
+from cwl_cuda.request.model import Need
+
+FORMATS = ("gpu", "cuda", "flat")
+
+
+def runtime_constraints(need: Need, form: str) -> dict[str, Any]:
+    """Return the constraints in one of the FORMATS. What is unknown as yet is None."""
+
+    def known(name: str, value: Any) -> Any:
+        return None if name in need.unknown else value
+
+    constraints = {
+        "vcpus": known("cores_min", math.ceil(need.cores_min)),
+        "ram": known("ram_min", need.ram_min * MIB),
+    }
+    if (gpu := need.gpu) is None:
+        return constraints
+    targets = [str(c) for c in gpu.capabilities or (gpu.capability_min,) if c]
+    cuda = {
+        "device_count": known("count_min", gpu.count_min),
+        "driver_version": known("cuda_version", str(gpu.cuda_version or "")),
+    }
+    if form == "gpu":
+        cuda["hardware_target"] = known("capability_min", targets)
+        cuda["vram"] = known("vram_mib", (gpu.vram_mib or 0) * MIB)
+        return constraints | {"gpu": {"stack": "cuda", **cuda}}
+    # The older formats hold one capability, a minimum.
+    cuda["hardware_capability"] = known("capability_min", targets[0] if targets else "")
+    if form == "cuda":
+        return constraints | {"cuda": cuda}
+    return constraints | {f"cuda_{key}": value for key, value in cuda.items()}

@@ -1,0 +1,143 @@
+"""Reading Arvados' InstanceTypes from a file or a URL."""
+
+import re
+import threading
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from cwl_cuda.base import values
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import MAX_BYTES, decode, read_text
+from cwl_cuda.base.log import logger
+from cwl_cuda.base.yamlfile import Node, parse_yaml
+from cwl_cuda.request.instances import InstanceType
+
+TIMEOUT = 15.0
+_WHAT = "menu of instance types"
+_KEYS = ("VCPUs", "RAM", "Price", "GPU", "CUDA", "Slurm")
+
+
+class _MalformedVersionError(Exception):
+    pass
+
+
+def load_menu(source: str) -> tuple[InstanceType, ...]:
+    """Return the types of a menu that stands alone, or is part of a cluster's configuration."""
+    is_url = source.lower().startswith(("http://", "https://"))
+    name = re.sub(r"(?<=//)[^/]*@|\?.*", "", source) if is_url else source  # without credentials
+    text = decode(_download(source, name), name, _WHAT) if is_url else read_text(source, _WHAT)
+    found = _find_types(parse_yaml(text, name))
+    types = []
+    for key, node in found.mapping().items():
+        try:
+            if key != "SAMPLE":  # the placeholder in Arvados' default configuration
+                types.append(_read_type(key, node))
+        except _MalformedVersionError as error:
+            logger.warning("The instance type %s is skipped: %s", key, error)
+    if not types:
+        raise found.error("there is no usable instance type. Add one.")
+    return tuple(types)
+
+
+def _download(url: str, name: str) -> bytes:
+    import requests  # here, since a Slurm node imports this module and never downloads
+
+    results: list[bytes | str] = []
+
+    def fetch() -> None:
+        try:
+            with requests.get(url, timeout=TIMEOUT, stream=True) as response:
+                if not response.ok:
+                    results.append(f"the server answers {response.status_code} {response.reason}")
+                    return
+                data = b""
+                for chunk in response.iter_content(65536):
+                    data += chunk
+                    if len(data) > MAX_BYTES:
+                        break
+                results.append(data)
+        except requests.Timeout:
+            pass
+        except requests.RequestException as error:
+            cause: BaseException = error
+            while cause.__context__:
+                cause = cause.__context__
+            results.append(str(cause).replace(url, name))
+
+    # requests' own time-out is for each read, which a server that drips bytes never reaches.
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
+    thread.join(TIMEOUT)
+    result = results[0] if results else f"timed out after {TIMEOUT:g} s"
+    if isinstance(result, str):
+        raise CwlCudaError(
+            f"{name}: cannot fetch the {_WHAT}: {result}. Check the URL, or save it as a file."
+        )
+    return result
+
+
+def _find_types(root: Node) -> Node:
+    top = root.mapping() if isinstance(root.value, dict) else {}
+    clusters = top["Clusters"].mapping().values() if "Clusters" in top else [root] if top else []
+    menus = [menu for cluster in clusters if (menu := cluster.mapping().get("InstanceTypes"))]
+    if len(menus) > 1:
+        raise menus[1].error("a second cluster has a menu. Keep one cluster in the file.")
+    if menus:
+        return menus[0]
+    if top and all(isinstance(n.value, dict) and n.value.keys() & _KEYS for n in top.values()):
+        return root
+    raise root.error(
+        "there are no InstanceTypes here. Give that mapping, an Arvados cluster's configuration "
+        "file, or the URL of its /arvados/v1/config."
+    )
+
+
+def _read_type(name: str, node: Node) -> InstanceType:
+    keys = node.mapping()
+    empty = Node({}, node.source, node.line)
+    # A cluster's exported configuration has both blocks, the unused one full of zeros.
+    blocks = [keys[key] for key in ("GPU", "CUDA") if key in keys]
+    gpu = next((block for block in blocks if block.get("DeviceCount", values.whole())), empty)
+    if (gpu.get("Stack", str) or "cuda").lower() != "cuda":
+        gpu = empty
+    slurm = keys.get("Slurm", empty)
+    slurm.mapping(("Gres", "Partition", "Constraint"))
+    scratch = [node.get(key, _size) for key in ("IncludedScratch", "AddedScratch", "Scratch")]
+    return InstanceType(
+        name=name,
+        price=node.get("Price", values.number()) or 0,
+        vcpus=node.get("VCPUs", values.whole()),
+        ram=node.get("RAM", _size),
+        scratch=(
+            None if scratch == [None] * 3 else max(sum(filter(None, scratch[:2])), scratch[2] or 0)
+        ),
+        preemptible=node.get("Preemptible", values.flag) or False,
+        gpus=gpu.get("DeviceCount", values.whole()) or 0,
+        capability=_version(gpu, "HardwareTarget", values.capability)
+        or _version(gpu, "HardwareCapability", values.capability),
+        cuda_version=_version(gpu, "DriverVersion", values.version),
+        vram=gpu.get("VRAM", _size) or None,
+        gres=slurm.get("Gres", str),
+        partition=slurm.get("Partition", str),
+        constraint=slurm.get("Constraint", str),
+    )
+
+
+def _version(block: Node, key: str, parse: Callable[[str], values.Version]) -> Any:
+    try:
+        return block.get(key, lambda text: parse(text) if text else None)
+    except CwlCudaError as error:
+        raise _MalformedVersionError(error) from None
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(
+        r"([0-9]{1,20}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2}\b)?) *(?:([KMGTPE])(I)?)?B?",
+        text.strip(),
+        re.I,
+    )
+    if not match:
+        raise ValueError(f"{text!r} is not a size. Write bytes, or a size such as 256GiB or 1TB.")
+    power = "KMGTPE".index(match[2].upper()) + 1 if match[2] else 0
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -1,0 +1,80 @@
+"""What one step asks for, whichever way its document spelled it."""
+
+from dataclasses import dataclass, field
+
+from cwl_cuda.base.log import plural
+from cwl_cuda.base.values import Version
+
+POLICY_VARIABLE = "NVIDIA_TOPO_POLICY"  # Hadoop YARN's way to ask for PACK or SPREAD
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuRequest:
+    """CUDARequirement and gpu:Placement as one. None leaves a choice to the run's options."""
+
+    count_min: int = 1
+    count_max: int = 1
+    cuda_version: Version | None = None
+    capability_min: Version | None = None
+    capabilities: tuple[Version, ...] = ()  # the exact set allowed
+    vram_mib: int | None = None
+    model: str | None = None
+    link_min: str | None = None
+    policy: str | None = None
+    share: bool | None = None
+    cpu_binding: str | None = None
+    memory_binding: str | None = None
+    required: bool = True
+    where: str = field(default="", compare=False)
+
+    def describe(self) -> str:
+        """Return the request in words."""
+        span = "" if self.count_min == self.count_max else f"{self.count_min} to "
+        return ", ".join([span + plural(self.count_max, "GPU"), *self.conditions()])
+
+    def conditions(self) -> list[str]:
+        """Return, in words, what the GPUs must be."""
+        parts = {
+            "CUDA >= {}": self.cuda_version,
+            "capability >= {}": self.capability_min,
+            "capability {}": " or ".join(map(str, self.capabilities)),
+            "{} MiB each": self.vram_mib,
+            "model {}": self.model,
+            "links >= {}": self.link_min,
+        }
+        return [form.format(value) for form, value in parts.items() if value]
+
+    def version_shortfall(self, cuda_version: Version | None) -> str | None:
+        """Say why a driver is too old. An unknown one passes."""
+        if self.cuda_version and cuda_version and cuda_version < self.cuda_version:
+            return f"the driver supports CUDA {cuda_version}, below {self.cuda_version}"
+        return None
+
+    def shortfalls(self, capability: Version | None, memory_mib: int | None) -> list[str]:
+        """Say why a GPU is not good enough. What is unknown passes."""
+        reasons = []
+        if capability and self.capability_min and capability < self.capability_min:
+            reasons.append(f"compute capability {capability} is below {self.capability_min}")
+        if capability and self.capabilities and capability not in self.capabilities:
+            allowed = ", ".join(map(str, self.capabilities))
+            reasons.append(f"compute capability {capability} is not among {allowed}")
+        if memory_mib and self.vram_mib and memory_mib < self.vram_mib:
+            reasons.append(f"{memory_mib} MiB of memory is less than {self.vram_mib} MiB")
+        return reasons
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """All that a step needs of a host. Sizes are in MiB."""
+
+    cores_min: float = 1
+    cores_max: float = 1
+    ram_min: int = 0
+    ram_max: int = 0
+    tmpdir: int = 0
+    outdir: int = 0
+    image_mib: int = 0  # where it is known
+    gpu: GpuRequest | None = None
+    # The fields, of this class or of GpuRequest, that wait on an expression. They hold the
+    # least that they could come to.
+    unknown: frozenset[str] = frozenset()

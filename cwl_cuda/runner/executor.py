@@ -1,0 +1,122 @@
+"""The executor that takes the place of cwltool's two."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.executors import JobExecutor, SingleJobExecutor
+from cwltool.loghandler import _logger
+from cwltool.process import Process, shortname
+
+from cwl_cuda.backends.base import load_backend
+from cwl_cuda.backends.stop import on_signals
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import check_writable
+from cwl_cuda.base.log import logger
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.runner.dispatch import Dispatcher
+from cwl_cuda.runner.errors import as_workflow_errors
+from cwl_cuda.runner.ledger import Ledger
+from cwl_cuda.runner.needs import Needs
+from cwl_cuda.runner.survey import adopt_job_requirements, check_before_run, warn_of_idle_placements
+from cwl_cuda.runner.workspace import workspace
+
+_LONG_LIST = 100
+
+
+class GpuExecutor(JobExecutor):
+    """Runs a process that was loaded with `cwl_cuda.loading_context`.
+
+    `settings` defaults to the environment's and the site files'. `parallel` and `max_cores`
+    are --parallel and --parallel-max.
+    """
+
+    def __init__(
+        self, settings: Settings | None = None, *, parallel: bool = False, max_cores: int = 0
+    ) -> None:
+        super().__init__()
+        self._settings = settings or Settings.load()
+        self._parallel = parallel
+        self._max_cores = max_cores
+        self._folders: list[str] = []
+
+    def execute(
+        self,
+        process: Process,
+        job_order_object: Any,
+        runtime_context: RuntimeContext,
+        logger: logging.Logger = _logger,
+    ) -> tuple[Any, str]:
+        """Run the process, and return its outputs and its status."""
+        with as_workflow_errors():
+            job_order = adopt_job_requirements(process, _unwrap_long_lists(job_order_object))
+            warn_of_idle_placements(process)
+            with workspace(runtime_context) as (context, self._folders):
+                if context.validate_only:
+                    return SingleJobExecutor().execute(process, job_order, context, logger)
+                # Whatever is in there may be moved to --outdir. cwltool would list each job's
+                # folder, and go through that list for every output.
+                self.output_dirs = {self._folders[0] + os.sep}
+                return super().execute(process, job_order, context, logger)
+
+    def run_jobs(
+        self,
+        process: Process,
+        job_order_object: Any,
+        logger: logging.Logger,
+        runtime_context: RuntimeContext,
+    ) -> None:
+        """Check the process, and run its steps."""
+        settings, context = self._settings, runtime_context
+        if settings.gpu_report:
+            check_writable(settings.gpu_report, "run report")
+        backend = load_backend(settings, parallel=self._parallel, max_cores=self._max_cores)
+        needs = Needs(settings)
+        ledger = Ledger(process, shortname(process.tool["id"]), bool(settings.simulate))
+        dispatcher = Dispatcher(backend, needs, ledger)
+        if settings.simulate:
+            logger.info("The GPUs are simulated (%s): steps run here, unbound.", settings.simulate)
+        with on_signals(dispatcher.interrupt):
+            try:
+                with contextlib.closing(backend):
+                    check_before_run(process, needs, backend, context)
+                    backend.open([*self._folders, *filter(None, [context.cachedir])])
+                    dispatcher.run(process, job_order_object, self.output_callback, context)
+            finally:
+                status = self.final_status[0] if self.final_status else "permanentFail"
+                try:
+                    ledger.close("interrupted" if dispatcher.signal else status, backend)
+                except CwlCudaError as error:  # the outputs matter more than the report
+                    logger.error("%s", error)
+        if dispatcher.signal:
+            _pass_on(dispatcher.signal)
+
+
+def _pass_on(number: int) -> None:
+    """End as the signal would have ended the caller, but by an exception, so that it cleans up."""
+    logger.error("Stopped by %s.", signal.Signals(number).name)
+    handler = signal.getsignal(number)
+    if callable(handler):
+        handler(number, None)
+    raise SystemExit(128 + number)
+
+
+def _unwrap_long_lists(value: Any) -> Any:
+    """Make long lists plain. Copying one of ruamel.yaml's costs the square of its length.
+
+    Short ones keep their line numbers, for cwltool's errors.
+    """
+    if isinstance(value, list):
+        items = [_unwrap_long_lists(item) for item in value]
+        changed = any(new is not old for new, old in zip(items, value, strict=True))
+        return items if changed or len(items) > _LONG_LIST else value
+    if isinstance(value, Mapping):
+        pairs = {key: _unwrap_long_lists(item) for key, item in value.items()}
+        return pairs if any(pairs[key] is not value[key] for key in pairs) else value
+    return value

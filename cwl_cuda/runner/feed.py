@@ -1,0 +1,108 @@
+"""Drawing tasks out of cwltool's workflow, and handing their results back to it."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from cwltool.command_line_tool import ExpressionJob
+from cwltool.process import shortname
+
+from cwl_cuda.runner.provenance import Provenance
+from cwl_cuda.runner.task import Callback, Task
+
+# A pass over a waiting scatter costs as much as the scatter is long. While there is other work
+# to start, passes get this share of the time at most.
+_PASS_SHARE = 0.05
+
+
+class Feed:
+    """The workflow's generator. Only the main thread touches it."""
+
+    def __init__(
+        self, provenance: Provenance, parallel: bool, on_failure: Callable[[], None]
+    ) -> None:
+        self.arrivals: deque[Task] = deque()
+        self.stale = True  # whether it may have more to give
+        self.ended = False
+        self._provenance = provenance
+        self._parallel = parallel
+        self._on_failure = on_failure
+        self._jobs: Iterator[Any] = iter(())
+        self._failures: list[tuple[Callback, Any, str]] = []
+        self._names: set[str] = set()
+        self._counts: Counter[str] = Counter()
+        self._rested_at = 0.0
+
+    def begin(self, jobs: Iterator[Any]) -> None:
+        """Take the generator."""
+        self._jobs = jobs
+
+    def accept(self, task: Task) -> Iterable[Any]:
+        """Take a task from a tool.
+
+        A scatter starts its pass again from the top after each thing that is yielded to it. So in
+        parallel nothing is, and one pass brings in the whole scatter.
+        """
+        task.name = stem = task.context.name or shortname(task.tool.tool.get("id", "job"))
+        while task.name in self._names:  # cwltool's way counts up from 2 for every job
+            self._counts[stem] += 1
+            task.name = f"{stem}_{self._counts[stem] + 1}"
+        self._names.add(task.name)
+        self.arrivals.append(task)
+        return () if self._parallel else (task,)
+
+    def accept_workflow(self, job: Any) -> Iterable[Any]:
+        """Take the start of a workflow."""
+        job.run(self._provenance.begin(job))
+        return ()
+
+    def is_due(self, urgent: bool) -> bool:
+        """Tell whether to advance now."""
+        return self.stale and (urgent or time.monotonic() >= self._rested_at)
+
+    def advance(self) -> None:
+        """Run the workflow until it yields something, or can do nothing more for now."""
+        began = time.monotonic()
+        with self._provenance.lock:
+            job: Any = next(self._jobs, StopIteration)
+            if job is None or job is StopIteration:
+                self.stale, self.ended = False, job is StopIteration
+                self._rested_at = began + (time.monotonic() - began) / _PASS_SHARE
+            elif not isinstance(job, Task):
+                if isinstance(job, ExpressionJob) and (callback := job.output_callback):
+                    job.output_callback = lambda out, status: self.deliver(callback, out, status)
+                job.run(self._provenance.begin(job))
+
+    def deliver(self, callback: Callback, outputs: Any, status: str) -> None:
+        """Hand a result to the workflow. A failure is held back until all else has run.
+
+        Once it knows of a failure, cwltool's workflow gives up as soon as it has to wait, even
+        under --on-error continue.
+        """
+        self.stale = True
+        if status == "success":
+            with self._provenance.lock:
+                callback(outputs, status)
+        else:
+            self._failures.append((callback, outputs, status))
+            self._on_failure()
+
+    def deliver_failures(self) -> bool:
+        """Hand over the failures, and tell whether there were any."""
+        failures, self._failures = self._failures, []
+        with self._provenance.lock:
+            for callback, outputs, status in failures:
+                callback(outputs, status)
+        self.stale |= bool(failures)
+        return bool(failures)
+
+    def wind_up(self) -> None:
+        """Let a failed workflow give what outputs it has, and run nothing more."""
+        self.deliver_failures()
+        with self._provenance.lock:
+            for job in self._jobs:
+                if job is None:
+                    break

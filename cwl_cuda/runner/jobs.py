@@ -1,0 +1,124 @@
+"""cwltool's jobs, with the one call that starts a process sent to a back end.
+
+cwltool still stages files, builds the engine's command line and collects outputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import cwltool.job
+from cwltool import env_to_stdout, run_job
+from cwltool.context import RuntimeContext
+from cwltool.docker import DockerCommandLineJob, PodmanCommandLineJob
+from cwltool.job import JobBase
+from cwltool.singularity import SingularityCommandLineJob
+from cwltool.udocker import UDockerCommandLineJob
+
+from cwl_cuda.launch.command import Command
+from cwl_cuda.launch.engines import DETACHED
+
+_ENGINES = (  # subclasses first
+    (UDockerCommandLineJob, "udocker"),
+    (PodmanCommandLineJob, "podman"),
+    (DockerCommandLineJob, "docker"),
+    (SingularityCommandLineJob, "apptainer"),
+)
+_plain_popen = cwltool.job._job_popen
+
+
+@dataclass(frozen=True)
+class _Route:
+    """Travels through `_execute` in the place of the monitor, to mark a job as ours."""
+
+    job: Any
+    engine_words: int
+    own_tmpdir: bool
+
+
+class _Routed:
+    """Mixed into one of cwltool's job classes."""
+
+    engine: str
+    run_command: Callable[[Command], int]
+    remote = False
+    builder: Any
+
+    def create_runtime(self, env: MutableMapping[str, str], context: RuntimeContext) -> Any:
+        # With a count in sight cwltool adds --gpus=N, which means GPUs 0 to N-1.
+        resources = self.builder.resources
+        self.builder.resources = {**resources, "cudaDeviceCount": 0}
+        try:
+            return super().create_runtime(env, context)  # type: ignore[misc]
+        finally:
+            self.builder.resources = resources
+
+    def get_from_requirements(self, requirement: Any, *args: Any) -> Any:
+        image = requirement.get("dockerImageId") or requirement.get("dockerPull")
+        built_here = requirement.keys() & {"dockerFile", "dockerLoad", "dockerImport"}
+        if self.remote and self.engine in DETACHED and image and not built_here:
+            return image  # the node's engine pulls it, and this host may have none
+        return super().get_from_requirements(requirement, *args)  # type: ignore[misc]
+
+    def _execute(
+        self, runtime: list[str], env: Any, context: RuntimeContext, _: Any = None
+    ) -> None:
+        route = _Route(self, len(runtime), not context.tmpdir)
+        super()._execute(runtime, env, context, route)  # type: ignore[misc]
+
+
+@functools.cache
+def routed(plain: type[JobBase]) -> type[JobBase]:
+    """Return a subclass whose jobs call their `run_command` in place of starting a process."""
+    cwltool.job._job_popen = _popen  # other jobs pass straight through
+    engine = next((name for kind, name in _ENGINES if issubclass(plain, kind)), "none")
+    return type(plain.__name__, (_Routed, plain), {"engine": engine})
+
+
+def _popen(commands: list[str], *args: Any, **given: Any) -> int:
+    route = given.get("monitor_function")
+    if not isinstance(route, _Route):
+        return _plain_popen(commands, *args, **given)
+    job, env = route.job, dict(given["env"])
+    tool_at = len(commands) - len(job.command_line)
+    engine_at = tool_at - route.engine_words
+    if job.engine != "none":
+        env = {name: value for name, value in env.items() if os.environ.get(name) != value}
+    script = given["job_script_contents"]
+    script_dir = given["make_job_dir"]() if script else None
+    try:
+        if script_dir:
+            _stage_script(script, script_dir)
+        shm = job.builder.get_requirement("http://commonwl.org/cwltool#ShmSize")[0]
+        command = Command(
+            mpi_argv=commands[:engine_at],
+            engine=job.engine,
+            engine_argv=commands[engine_at:tool_at],
+            argv=commands[tool_at:],
+            env=env,
+            cwd=given["cwd"],
+            stdin=given["stdin_path"],
+            stdout=given["stdout_path"] and os.path.abspath(given["stdout_path"]),
+            stderr=given["stderr_path"] and os.path.abspath(given["stderr_path"]),
+            time_limit=given["timelimit"],
+            shm_size=shm and str(shm["shmSize"]),
+            tmpdir=job.tmpdir if route.own_tmpdir else None,
+            script_dir=script_dir,
+        )
+        return int(job.run_command(command))
+    finally:
+        if script_dir:
+            shutil.rmtree(script_dir, ignore_errors=True)
+
+
+def _stage_script(script: str, folder: str) -> None:
+    """Lay out the wrapper through which SoftwareRequirement's resolvers set up a step."""
+    with open(os.path.join(folder, "run_job.bash"), "w", encoding="utf-8") as file:
+        file.write(script)
+    for module in (run_job, env_to_stdout):
+        shutil.copy(str(module.__file__), folder)

@@ -1,0 +1,82 @@
+"""Loading documents through cwltool, with our tools in place of its own."""
+
+from typing import Any
+
+from cwltool.context import LoadingContext
+from cwltool.process import Process
+from cwltool.workflow import default_make_tool
+from schema_salad.fetcher import DefaultFetcher, Fetcher
+
+from cwl_cuda.base.log import logger
+from cwl_cuda.request.dialects import kind_of
+from cwl_cuda.runner.declarations import SECTIONS, Checker, take_blocks
+from cwl_cuda.runner.errors import as_workflow_errors
+from cwl_cuda.runner.mending import Mender
+from cwl_cuda.runner.schema import free_common_words, register_schemas
+from cwl_cuda.runner.tool import GpuTool, GpuWorkflow
+
+
+def loading_context(base: LoadingContext | None = None) -> LoadingContext:
+    """Return a copy of a LoadingContext that loads documents for GpuExecutor.
+
+    This also enables cwltool's extensions, and ours, for the whole process.
+    """
+    register_schemas()
+    context = base.copy() if base else LoadingContext()
+    if context.fast_parser:
+        logger.warning("--fast-parser is turned off: it drops CUDA hints and refuses requirements.")
+        context.fast_parser = False
+    checker = Checker()
+    mender = Mender(checker)
+    make_fetcher = context.fetcher_constructor or DefaultFetcher
+
+    def fetcher(cache: Any, session: Any) -> Fetcher:
+        # Each loader makes its fetcher just before it copies the vocabulary.
+        free_common_words()
+        return _MendingFetcher(make_fetcher(cache, session), mender)
+
+    def construct(toolpath_object: Any, loadingContext: LoadingContext) -> Process:
+        with as_workflow_errors():
+            return _construct(toolpath_object, loadingContext, checker)
+
+    context.fetcher_constructor = fetcher
+    context.construct_tool_object = construct
+    return context
+
+
+def _construct(document: Any, loading: LoadingContext, checker: Checker) -> Process:
+    if not isinstance(document, dict):
+        return default_make_tool(document, loading)
+    for owner in (document, *document.get("steps", ()), *loading.overrides_list):
+        for section, required in SECTIONS.items():
+            checker.normalize(owner.get(section), required, {})
+    if document.get("class") == "CommandLineTool":
+        return GpuTool(document, loading)  # type: ignore[arg-type]
+    if document.get("class") == "Workflow":
+        return GpuWorkflow(document, loading)  # type: ignore[arg-type]
+    process = default_make_tool(document, loading)  # type: ignore[arg-type]
+    take_blocks(process.requirements, process.hints)  # an expression needs no GPU
+    return process
+
+
+class _MendingFetcher(Fetcher):
+    def __init__(self, inner: Fetcher, mender: Mender) -> None:
+        self._inner = inner
+        self._mender = mender
+
+    def fetch_text(self, url: str, content_types: list[str] | None = None) -> str:
+        text = self._inner.fetch_text(url, content_types)
+        # Not a ValidationException, for which Schema Salad logs a traceback inside an $import.
+        with as_workflow_errors():
+            return self._mender.mend(url, text, is_document=bool(content_types))
+
+    def check_exists(self, url: str) -> bool:
+        # Schema Salad would ask arvados.org about a class that we have already warned of.
+        is_class = "#" in url and not url.startswith("file:") and kind_of(url)
+        return bool(is_class) or self._inner.check_exists(url)
+
+    def urljoin(self, base_url: str, url: str) -> str:
+        return self._inner.urljoin(base_url, url)
+
+    def supported_schemes(self) -> list[str]:
+        return self._inner.supported_schemes()

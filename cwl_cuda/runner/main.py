@@ -1,0 +1,68 @@
+"""Calling cwltool's own `main`, with our loader and an executor of ours."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+import argcomplete
+import cwltool.main
+import psutil
+from cwltool.argparser import arg_parser
+from cwltool.context import LoadingContext
+from cwltool.executors import JobExecutor
+from cwltool.utils import versionstring
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.runner.loading import loading_context
+from cwl_cuda.runner.schema import register_schemas
+
+
+def parse_arguments(
+    argv: list[str], extend: Callable[[argparse.ArgumentParser], None]
+) -> argparse.Namespace:
+    """Parse cwltool's options and those that `extend` adds, as cwltool's `main` would."""
+    parser = arg_parser()
+    if "--parallel-max" not in parser._option_string_actions:  # older cwltools lack it
+        parser.add_argument("--parallel-max", type=int, default=0, help="The budget of cores.")
+    extend(parser)
+
+    def short_error(message: str) -> None:
+        parser.exit(2, f"{parser.prog}: error: {message}\nSee --help.\n")
+
+    vars(parser)["error"] = short_error  # the usage that argparse prints first fills a screen
+    argcomplete.autocomplete(parser)
+    args = parser.parse_args(os.environ.get("CWLTOOL_OPTIONS", "").split() + argv)
+    if args.record_container_id and not args.cidfile_dir:
+        args.cidfile_dir = os.getcwd()
+    return args
+
+
+def run_cwltool(
+    args: argparse.Namespace, argv: list[str], executor: JobExecutor, *, input_required: bool = True
+) -> int:
+    """Return cwltool's exit code."""
+    if not (
+        args.workflow or args.version or args.print_supported_versions or os.path.isfile("CWLFile")
+    ):
+        raise CwlCudaError("a CWL document is required, and none was given. See --help.")
+    args.enable_ext = True
+    try:
+        return cwltool.main.run(
+            argsl=argv,
+            args=args,
+            executor=executor,
+            loadingContext=loading_context(LoadingContext(vars(args))),
+            custom_schema_callback=register_schemas,
+            versionfunc=lambda: f"{versionstring()} with cwl-cuda {version('cwl-cuda')}",
+            input_required=input_required,
+            stderr=sys.stderr,
+        )
+    except (KeyboardInterrupt, SystemExit):
+        # The steps have ended. What is left is cwltool's own, such as an image being pulled.
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        raise

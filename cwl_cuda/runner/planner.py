@@ -1,0 +1,67 @@
+"""An executor that runs nothing, and notes what each step would need."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.executors import NoopJobExecutor
+from cwltool.process import Process, shortname
+
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.request.model import Need
+from cwl_cuda.runner.errors import as_workflow_errors
+from cwl_cuda.runner.needs import Needs
+from cwl_cuda.runner.survey import adopt_job_requirements, sites, warn_of_idle_placements
+from cwl_cuda.runner.tool import GpuTool
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    """A step, and its need; None for one that runs inside the runner, such as an expression."""
+
+    name: str
+    need: Need | None
+    conditional: bool
+
+
+class Planner(NoopJobExecutor):
+    """Fills `steps`."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.steps: list[PlannedStep] | None = None
+        self._needs = Needs(settings)
+
+    def execute(
+        self,
+        process: Process,
+        job_order_object: Any,
+        runtime_context: RuntimeContext,
+        logger: logging.Logger | None = None,
+    ) -> tuple[Any, str]:
+        """Survey the process."""
+        with as_workflow_errors():
+            job_order = adopt_job_requirements(process, job_order_object)
+            warn_of_idle_placements(process)
+            self.steps = []
+            for site in sites(process):
+                need = None
+                if isinstance(site.process, GpuTool):
+                    need = self._needs.before_run(site.process, runtime_context)
+                    if site.process is process and _has_its_inputs(process, job_order):
+                        need = self._needs.with_inputs(site.process, job_order, runtime_context)
+                self.steps.append(PlannedStep(site.name, need, site.conditional))
+        return None, "success"
+
+
+def _has_its_inputs(process: Process, job_order: Any) -> bool:
+    def is_optional(kind: Any) -> bool:
+        return "null" in (kind if isinstance(kind, list) else [kind])
+
+    return all(
+        job_order.get(shortname(port["id"])) is not None
+        or "default" in port
+        or is_optional(port["type"])
+        for port in process.tool["inputs"]
+    )

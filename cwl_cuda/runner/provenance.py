@@ -1,0 +1,112 @@
+"""--provenance for steps that run side by side, with the GPUs that each had."""
+
+from __future__ import annotations
+
+import datetime
+import threading
+import uuid
+from typing import Any
+
+from cwltool.command_line_tool import CallbackJob
+from cwltool.context import RuntimeContext
+from cwltool.process import Process
+from cwltool.workflow import Workflow
+
+from cwl_cuda.backends.base import Outcome
+from cwl_cuda.request.dialects import NAMESPACES
+
+
+class _Locked:
+    """A provenance profile for the steps' threads. The document behind it is not thread-safe."""
+
+    def __init__(self, target: Any, lock: threading.RLock) -> None:
+        self._target, self._lock = target, lock
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        if name == "document":
+            return _Locked(value, self._lock)
+        if not callable(value):
+            return value
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                return value(*args, **kwargs)
+
+        return call
+
+
+class Provenance:
+    """Does for every job what cwltool does only in a serial run. Without --provenance, nothing."""
+
+    def __init__(self, process: Process, job_order: Any, context: RuntimeContext) -> None:
+        self.lock = threading.RLock()  # for the main thread to hold while it runs the workflow
+        self._process, self._job_order, self._context = process, job_order, context
+        if context.research_obj and not isinstance(process, Workflow):
+            process.provenance_object = process.parent_wf = _lone_profile(context)
+
+    def begin(self, job: Any, name: str | None = None) -> RuntimeContext:
+        """Record a job's start, and return the context to run it in."""
+        process, research = self._process, self._context.research_obj
+        lone = not isinstance(process, Workflow)
+        profile = research and (process.provenance_object if lone else job.prov_obj)
+        if not (research and profile):
+            return self._context
+        with self.lock:
+            self._context.prov_obj = self._context.prov_obj or profile  # for expression steps
+            profile.fsaccess = self._context.make_fs_access("")
+            profile.evaluate(process, job, self._job_order, research)
+            context = self._context.copy()
+            if isinstance(job, CallbackJob) and name and not lone:
+                context.process_run_id = profile.start_process(name, datetime.datetime.now())
+            else:
+                context.process_run_id = profile.record_process_start(process, job)
+        context.prov_obj = _Locked(profile, self.lock)  # type: ignore[assignment]
+        if name and job.prov_obj:
+            job.prov_obj = context.prov_obj
+        return context
+
+    def record_cached(self, context: RuntimeContext, name: str, outputs: Any) -> None:
+        """Record the end of a step whose result came from the cache."""
+        if context.prov_obj and context.process_run_id and isinstance(self._process, Workflow):
+            now = datetime.datetime.now()
+            context.prov_obj.record_process_end(name, context.process_run_id, outputs, now)
+
+    def record_gpus(self, context: RuntimeContext, outcome: Outcome | None) -> None:
+        """Associate a step with each of its GPUs."""
+        if not (context.prov_obj and context.process_run_id and outcome):
+            return
+        document = context.prov_obj.document
+        for gpu in outcome.gpus:
+            namespace = document.add_namespace("gpu", NAMESPACES["gpu"])
+            facts = {
+                "uuid": gpu.uuid,
+                "model": gpu.name,
+                "driverVersion": gpu.driver_version,
+                "cudaVersion": gpu.cuda_version,
+                "cpus": outcome.cpus,
+                "simulated": gpu.simulated,
+            }
+            attributes = {
+                namespace[key]: value for key, value in facts.items() if value is not None
+            }
+            kind = {"prov:type": namespace["Device"], "prov:label": f"GPU {gpu.uuid}"}
+            agent = document.agent(uuid.uuid4().urn, kind | attributes)
+            document.wasAssociatedWith(context.process_run_id, agent)
+
+
+def _lone_profile(context: Any) -> Any:
+    research = context.research_obj
+    arguments = {
+        "full_name": context.cwl_full_name,
+        "orcid": context.orcid,
+        "host_provenance": getattr(context, "prov_host", False),
+        "user_provenance": getattr(context, "prov_user", False),
+        "run_uuid": research.ro_uuid,
+        "fsaccess": context.make_fs_access(""),
+    }
+    if hasattr(research, "initialize_provenance"):
+        return research.initialize_provenance(**arguments)
+    from cwltool.cwlprov.provenance_profile import ProvenanceProfile  # as older cwltools do it
+
+    return ProvenanceProfile(research, **arguments)

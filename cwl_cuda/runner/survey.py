@@ -1,0 +1,104 @@
+"""Every tool of a workflow and what it needs, before anything runs. This interprets no workflow."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.process import Process, shortname
+from cwltool.workflow import Workflow
+
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import logger
+from cwl_cuda.request.dialects import CUDA, PLACEMENT, Kind
+from cwl_cuda.request.model import Need
+from cwl_cuda.runner.declarations import Checker, blocks_in
+from cwl_cuda.runner.needs import Needs
+from cwl_cuda.runner.tool import GpuTool
+
+_JOB_REQUIREMENTS = "https://w3id.org/cwl/cwl#requirements"
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in a workflow where a process runs."""
+
+    name: str  # outer/inner
+    process: Process
+    conditional: bool  # it, or a step around it, has a `when`
+
+
+def sites(process: Process, name: str = "", conditional: bool = False) -> Iterator[Site]:
+    """Yield the processes that are not workflows, in the document's order."""
+    if isinstance(process, Workflow):
+        order = [step["id"] for step in process.tool["steps"]]
+        for step in sorted(process.steps, key=lambda step: order.index(step.id)):
+            path = f"{name}/{shortname(step.id)}".lstrip("/")
+            yield from sites(step.embedded_tool, path, conditional or "when" in step.tool)
+    elif generator := getattr(process, "embedded_tool", None):
+        yield from sites(generator, name, conditional)
+    else:
+        yield Site(name or shortname(process.tool["id"]), process, conditional)
+
+
+def adopt_job_requirements(process: Process, job_order: Any) -> Any:
+    """Give the tools the GPU blocks of `cwl:requirements`, and return the job order without them.
+
+    They count as the top process's own. cwltool would not pass them on to a workflow's steps.
+    """
+    entries = job_order.get(_JOB_REQUIREMENTS, [])
+    if isinstance(entries, Mapping):
+        entries = [{**(fields or {}), "class": name} for name, fields in entries.items()]
+    declared: Any = process.metadata.get("$namespaces", {})
+    # The job file's warnings were given when it was fetched.
+    Checker(quiet=True).normalize(entries, True, {**declared, **job_order.get("$namespaces", {})})
+    given = blocks_in(entries, True)
+    kinds = {block.kind for block in given}
+    replaced = {b.where for b in blocks_in(process.requirements, True) if b.kind in kinds}
+    for tool in (site.process for site in sites(process) if isinstance(site.process, GpuTool)):
+        own = [block for block in tool.declared if block.where not in replaced]
+        # A stable sort: hints, then these, then the requirements that are nearer to the tool.
+        ordered = own + given if tool is process else given + own
+        tool.blocks = sorted(ordered, key=lambda block: block.required)
+    if _JOB_REQUIREMENTS not in job_order:
+        return job_order
+    others = [entry for entry in entries if entry["class"] not in (CUDA, PLACEMENT)]
+    return {**job_order, _JOB_REQUIREMENTS: others}
+
+
+def warn_of_idle_placements(process: Process) -> None:
+    """Warn of each gpu:Placement that no CUDARequirement goes with."""
+    used: dict[str, bool] = {}
+    for tool in (site.process for site in sites(process) if isinstance(site.process, GpuTool)):
+        if placement := tool.block(Kind.PLACEMENT):
+            used[placement.where] = used.get(placement.where) or bool(tool.block(Kind.CUDA))
+    for where in (where for where, is_used in used.items() if not is_used):
+        logger.warning(
+            "%s: gpu:Placement asks for no GPU by itself. Add %s.", where, Kind.CUDA.value
+        )
+
+
+def check_before_run(
+    process: Process, needs: Needs, backend: Backend, context: RuntimeContext
+) -> None:
+    """Refuse a workflow with a step that can never run. A lone tool is checked as it is queued."""
+    refusals = []
+    for site in sites(process):
+        if isinstance(site.process, GpuTool) and site.process is not process:
+            need = needs.before_run(site.process, context)
+            fit = backend.assess(need)
+            if fit.refused:
+                message = refusal(f"step {site.name}", need, fit.problem)
+                if site.conditional or context.cachedir:
+                    reason = "its `when` is false" if site.conditional else "its result is cached"
+                    logger.warning("Unless %s, this run will fail: %s", reason, message)
+                else:
+                    refusals.append(message)
+    if refusals:
+        raise CwlCudaError("\n".join([*refusals, "No step has been run."]))
+
+
+def refusal(subject: str, need: Need, problem: str | None) -> str:
+    """Return the message for a step that cannot run. cwltool folds a line that has a place."""
+    return f"{f'{need.gpu.where}: ' if need.gpu else ''}{subject} cannot run:\n{problem}"

@@ -1,0 +1,1 @@
+"""What the GPUs did: sampling, reports, the live view, and work done through CUDA."""

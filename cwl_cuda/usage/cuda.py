@@ -1,0 +1,59 @@
+"""Work that needs CUDA itself. It runs in a child, so the runner never holds a context."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from cwl_cuda.base.cpulist import format_cpus
+from cwl_cuda.base.errors import CwlCudaError
+
+_TIMEOUT = 120
+
+
+def require_bindings(feature: str) -> None:
+    """Name the extra if it is not installed."""
+    try:
+        found = importlib.util.find_spec("cuda.bindings")
+    except ModuleNotFoundError:
+        found = None
+    if found is None:
+        raise CwlCudaError(
+            f"{feature} needs NVIDIA's cuda-bindings. Install the extra cwl-cuda[cuda]: "
+            'in the source folder, run pip install ".[cuda]".'
+        )
+
+
+def scrub(uuid: str, inherit: Sequence[int] = ()) -> int:
+    """Overwrite the GPU's free memory with zeros, and return the bytes written."""
+    return int(_in_child(uuid, ["scrub"], inherit))
+
+
+def copy_bandwidth(uuid: str, cpus: frozenset[int], inherit: Sequence[int] = ()) -> float:
+    """Return the GB/s of copies to the GPU from memory next to these CPUs."""
+    return float(_in_child(uuid, ["bandwidth", format_cpus(cpus)], inherit))
+
+
+def _in_child(uuid: str, arguments: list[str], inherit: Sequence[int]) -> Any:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", "cwl_cuda.usage.cuda_child", *arguments],
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": uuid},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT,
+            pass_fds=inherit,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"no answer in {_TIMEOUT} s"
+    else:
+        if done.returncode == 0:
+            return json.loads(done.stdout)
+        cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    raise CwlCudaError(f"CUDA failed on {uuid}: {cause}. Run `cwl-cuda doctor`.")

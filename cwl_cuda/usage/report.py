@@ -1,0 +1,154 @@
+"""The run report, written and read."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import check_version, read_text, write_atomically
+from cwl_cuda.base.log import duration, plural
+from cwl_cuda.base.values import MIB
+from cwl_cuda.usage.sampler import Usage
+
+VERSION = 1
+_MAX_BYTES = 256 * MIB
+_SCALARS: dict[str, tuple[type, ...]] = {
+    "str": (str,),
+    "bool": (bool,),
+    "int": (int,),
+    "float": (int, float),
+}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuRecord:
+    """A GPU that the run had."""
+
+    uuid: str
+    index: int | None = None
+    name: str | None = None
+    memory_mib: int | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    host: str | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    """One step. Times are seconds since 1970."""
+
+    step: str
+    status: str  # success, permanentFail, temporaryFail, cached or stopped
+    tool: str | None = None  # the same for all the steps of a scatter
+    uuids: Sequence[str] = ()
+    cpus: str | None = None
+    host: str | None = None
+    shared: bool = False
+    queued: float | None = None
+    started: float | None = None
+    ended: float | None = None
+    wait_seconds: float | None = None
+    run_seconds: float | None = None
+    usage: Usage | None = None
+
+    @property
+    def held_seconds(self) -> float:
+        """How long it held GPUs, times their number."""
+        return (self.run_seconds or 0) * len(self.uuids)
+
+
+@dataclass(kw_only=True)
+class Report:
+    """One run."""
+
+    status: str | None = None  # success, permanentFail, temporaryFail or interrupted
+    workflow: str | None = None
+    simulated: bool = False
+    started: float | None = None
+    ended: float | None = None
+    gpus: list[GpuRecord] = field(default_factory=list)
+    steps: list[StepRecord] = field(default_factory=list)
+
+    def write(self, path: str) -> None:
+        """Save the report."""
+        write_atomically(path, json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n")
+
+    def summary(self) -> str:
+        """Return the totals in a sentence."""
+        steps = [step for step in self.steps if step.uuids]
+        parts = [
+            f"{plural(len(steps), 'GPU step')} held "
+            f"{plural(len({(s.host, uuid) for s in steps for uuid in s.uuids}), 'GPU')} "
+            f"for {sum(step.held_seconds for step in steps):.1f} GPU-seconds"
+        ]
+        if waits := [step.wait_seconds for step in steps if step.wait_seconds is not None]:
+            parts.append(f"longest wait {duration(max(waits))}")
+        used = [(step, step.usage) for step in steps if step.usage]
+        if peaks := [u.peak_memory_mib for _, u in used if u.peak_memory_mib is not None]:
+            parts.append(f"peak memory {max(peaks)} MiB")
+        loads = [
+            (s.held_seconds, u.mean_utilization) for s, u in used if u.mean_utilization is not None
+        ]
+        if seconds := sum(weight for weight, _ in loads):
+            parts.append(f"mean utilisation {sum(w * load for w, load in loads) / seconds:.0f}%")
+        # Steps that share a card each see the whole card's energy, which cannot be added up.
+        joules = [u.energy_joules for s, u in used if u.energy_joules is not None and not s.shared]
+        if joules and len(joules) == len(steps):
+            parts.append(f"energy {sum(joules) / 3600:.1f} Wh")
+        return "; ".join(parts) + (
+            " (simulated: usage is not measured)." if self.simulated else "."
+        )
+
+
+def read_report(path: str) -> Report:
+    """Load a report."""
+    remedy = "Give the whole file that --gpu-report wrote."
+    try:
+        content = json.loads(read_text(path, "run report", _MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        line = getattr(error, "lineno", 1)
+        raise CwlCudaError(
+            f"{path}:{line}: the run report is cut off, or is not JSON. {remedy}"
+        ) from error
+    try:
+        if not isinstance(content, dict) or type(content.get("version")) is not int:
+            raise ValueError("it has no version")
+        check_version(content["version"], VERSION, path, "run report")
+        if "steps" not in content:
+            raise ValueError("it has no steps")
+        return from_json(Report, content, "report")
+    except ValueError as error:
+        raise CwlCudaError(f"{path}: this is not a run report: {error}. {remedy}") from error
+
+
+def from_json(kind: type[T], content: Any, where: str) -> T:
+    """Build one of the records, checking each value against its annotation. Raises ValueError."""
+    if not isinstance(content, dict):
+        raise ValueError(f"{where} is not an object")
+    types = {f.name: str(f.type) for f in fields(kind)}  # type: ignore[arg-type]
+    given = {name: value for name, value in content.items() if name in types and value is not None}
+    try:
+        return kind(
+            **{name: _value(types[name], v, f"{where}.{name}") for name, v in given.items()}
+        )
+    except TypeError:
+        raise ValueError(f"{where} lacks a key that it must have") from None
+
+
+def _value(annotation: str, value: Any, where: str) -> Any:
+    name, _, inner = annotation.removesuffix(" | None").removesuffix("]").partition("[")
+    if inner and isinstance(value, list):
+        return [_value(inner, item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if record := {kind.__name__: kind for kind in (GpuRecord, StepRecord, Usage)}.get(name):
+        return from_json(record, value, where)
+    finite = not isinstance(value, int | float) or (abs(value) < 1e15 and math.isfinite(value))
+    if type(value) not in _SCALARS.get(name, ()) or not finite:
+        raise ValueError(f"{where} cannot be {json.dumps(value)[:40]}")
+    return value

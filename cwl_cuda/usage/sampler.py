@@ -1,0 +1,142 @@
+"""Measuring what each step uses of its GPUs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from cwl_cuda.base.log import logger
+from cwl_cuda.base.processes import Trace, is_alive
+from cwl_cuda.hardware.monitor import Monitor, Reading
+
+INTERVAL = 0.5
+_UNLISTED_MIB = 256  # more memory than this without a process behind it means hidden processes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """One step's figures. A scope is "process" (its own), or "card" (all on its GPUs)."""
+
+    gpu_seconds: float | None = None
+    samples: int = 0
+    peak_memory_mib: int | None = None  # on the fullest of its GPUs
+    memory_scope: str | None = None
+    mean_utilization: float | None = None  # percent
+    utilization_scope: str | None = None
+    energy_joules: float | None = None
+    energy_scope: str | None = None
+
+
+class Meter:
+    """Adds up the readings of one step's GPUs."""
+
+    def __init__(self, uuids: Sequence[str], trace: Callable[[], Trace]) -> None:
+        self.uuids = uuids
+        self.joules_at_start: float | None = None
+        self._trace = trace
+        self._ours: dict[int, bool] = {}
+        self._samples = 0
+        self._accounted = True  # every sample explained all the memory by visible processes
+        self._peak: dict[str, int] = {}
+        self._load: dict[str, tuple[float, int]] = {}
+
+    def add(self, readings: Mapping[str, Reading]) -> None:
+        """Take in one sample."""
+        own = [readings[uuid] for uuid in self.uuids if uuid in readings]
+        if len(own) < len(self.uuids):
+            return
+        self._samples += 1
+        pids = {process.pid for reading in own for process in reading.computing}
+        if pids - self._ours.keys():
+            members = self._trace().members()
+            self._ours = {pid: pid in members for pid in pids} | self._ours
+        for reading in own:
+            mine = [process for process in reading.computing if self._ours[process.pid]]
+            listed = sum(process.memory_mib or 0 for process in reading.computing)
+            if (
+                reading.processes is None
+                or reading.compute_mib > listed + _UNLISTED_MIB
+                or not all(is_alive(process.pid) for process in reading.computing)
+            ):
+                self._accounted = False
+            if all(process.memory_mib is not None for process in mine):
+                self._note_peak("process", sum(process.memory_mib or 0 for process in mine))
+            self._note_peak("card", reading.used_mib)
+            # Alone on the card, the step has all of the card's figure, which is the steadier.
+            rates = [process.utilization for process in mine]
+            if len(mine) == len(reading.computing):
+                self._note_load("process", reading.utilization if mine else 0)
+            elif None not in rates:
+                self._note_load("process", min(100, sum(filter(None, rates))))
+            self._note_load("card", reading.utilization)
+
+    def usage(self, seconds: float, joules_at_end: float | None) -> Usage:
+        """Return the figures of a step that ran so long."""
+        seen = any(self._ours.values())
+        attributed = seen or self._accounted
+        memory = "process" if attributed and (self._peak.get("process") or not seen) else "card"
+        complete = self._load.get("process", (0, 0))[1] == self._samples * len(self.uuids)
+        load = "process" if attributed and complete else "card"
+        total, count = self._load.get(load, (0, 0))
+        start, end = self.joules_at_start, joules_at_end
+        joules = None if start is None or end is None else round(end - start, 1)
+        return Usage(
+            gpu_seconds=round(seconds * len(self.uuids), 3),
+            samples=self._samples,
+            peak_memory_mib=self._peak.get(memory),
+            memory_scope=memory if memory in self._peak else None,
+            mean_utilization=round(total / count, 1) if count else None,
+            utilization_scope=load if count else None,
+            energy_joules=joules,
+            energy_scope=None if joules is None else "card",
+        )
+
+    def _note_peak(self, scope: str, mib: int | None) -> None:
+        if mib is not None:
+            self._peak[scope] = max(mib, self._peak.get(scope, 0))
+
+    def _note_load(self, scope: str, percent: int | None) -> None:
+        if percent is not None:
+            total, count = self._load.get(scope, (0, 0))
+            self._load[scope] = (total + percent, count + 1)
+
+
+class Sampler:
+    """One thread that feeds every running step's meter."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._meters: set[Meter] = set()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        if monitor.available:
+            threading.Thread(target=self._sample, name="sampler", daemon=True).start()
+
+    def begin(self, meter: Meter) -> None:
+        """Start measuring."""
+        meter.joules_at_start = self._monitor.joules(meter.uuids)
+        with self._lock:
+            self._meters.add(meter)
+
+    def end(self, meter: Meter, seconds: float) -> Usage:
+        """Stop measuring, and return the figures."""
+        with self._lock:
+            self._meters.discard(meter)
+        return meter.usage(seconds, self._monitor.joules(meter.uuids))
+
+    def close(self) -> None:
+        """End the thread."""
+        self._closed.set()
+
+    def _sample(self) -> None:
+        while not self._closed.wait(INTERVAL):
+            with self._lock:
+                meters = list(self._meters)
+            try:
+                uuids = sorted({uuid for meter in meters for uuid in meter.uuids})
+                readings = self._monitor.activity(uuids, INTERVAL)
+                for meter in meters:
+                    meter.add(readings)
+            except Exception as error:
+                logger.debug("A sample of the GPUs is lost: %r", error)

@@ -1,0 +1,1 @@
+"""The Schema Salad files, shipped as the package cwl_cuda.schemas."""
