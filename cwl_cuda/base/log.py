@@ -1,7 +1,8 @@
 """The logger, and the wording that messages share."""
 
+import contextlib
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 # A child of cwltool's logger, so that --quiet, --debug and --timestamps apply.
 logger = logging.getLogger("cwltool.cuda")
@@ -19,6 +20,22 @@ class Once:
         if key not in self._said:
             self._said.add(key)
             logger.log(level, "%s", message)
+
+
+@contextlib.contextmanager
+def logging_to_stderr(debug: bool) -> Iterator[None]:
+    """Log in cwltool's form, for commands and moments in which cwltool has not set that up."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True
 
 
 def plural(count: int, noun: str) -> str:

@@ -1,15 +1,15 @@
 """The entry points: `cwl-cuda`, and `cwltool --enable-ext`."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
+from difflib import get_close_matches
 from importlib import import_module
 
 from cwl_cuda.base.errors import CwlCudaError, suggest
-from cwl_cuda.base.log import logger
+from cwl_cuda.base.log import logging_to_stderr
 from cwl_cuda.cli.options import add_options
 from cwl_cuda.runner.compat import require_supported
 
@@ -58,17 +58,17 @@ def _dispatch(argv: list[str]) -> int:
         _help().print_help(sys.stdout if argv else sys.stderr)
         return 0 if argv else 1
     if name in COMMANDS and name != "plan":
-        _log_to_stderr("--debug" in argv)
-    else:
-        require_supported()
-    if name in COMMANDS:
-        return int(import_module(f"cwl_cuda.cli.{name}").main(argv[1:]))
+        with logging_to_stderr("--debug" in argv):
+            return int(import_module(f"cwl_cuda.cli.{name}").main(argv[1:]))
+    require_supported()
+    if name == "plan":
+        return int(import_module("cwl_cuda.cli.plan").main(argv[1:]))
     if (
         name.isalpha()
         and not os.path.exists(name)
-        and "Did you" in (hint := suggest(name, COMMANDS))
+        and get_close_matches(name, COMMANDS, cutoff=0.7)
     ):
-        raise CwlCudaError(f"{name!r} is neither a command nor a file. {hint}")
+        raise CwlCudaError(f"{name!r} is neither a command nor a file. {suggest(name, COMMANDS)}")
     return int(import_module("cwl_cuda.cli.run").main(argv))
 
 
@@ -82,13 +82,6 @@ def _help() -> argparse.ArgumentParser:
     )
     add_options(parser)
     return parser
-
-
-def _log_to_stderr(debug: bool) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if debug else logging.INFO)
 
 
 def _reporting_errors(work: Callable[[], int]) -> int:

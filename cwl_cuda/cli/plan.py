@@ -7,7 +7,7 @@ from typing import Any
 
 from cwl_cuda.backends.base import Fit, load_backend
 from cwl_cuda.backends.menu_fit import fit_menu
-from cwl_cuda.base.log import printable
+from cwl_cuda.base.log import logging_to_stderr, printable
 from cwl_cuda.base.settings import OPTIONS, spelled
 from cwl_cuda.base.values import MIB
 from cwl_cuda.cli.options import add_options, settings_of
@@ -33,6 +33,7 @@ def main(argv: list[str]) -> int:
     if code or planner.steps is None:
         return code
     with contextlib.ExitStack() as stack:
+        stack.enter_context(logging_to_stderr(args.debug))
         if settings.instance_types:
             menu = load_menu(settings.instance_types)
             assess: Assess = lambda need: fit_menu(menu, need, settings)  # noqa: E731

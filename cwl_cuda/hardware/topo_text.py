@@ -34,7 +34,7 @@ def is_topo_text(text: str) -> bool:
 def parse_topo_text(text: str, source: str) -> Machine:
     """Read the links, the CPUs and the NUMA nodes. The text says nothing else."""
     lines = _UNDERLINE.sub("", text).split("\n")
-    is_header = re.compile(rf"{_GPU}\s*(?:{_GPU}|CPU Affinity|[A-Za-z]\w*[0-9]\s*[A-Za-z])")
+    is_header = re.compile(rf"{_GPU}\s*(?:$|{_GPU}|CPU Affinity|[A-Za-z]\w*[0-9]\s*[A-Za-z])")
     start = next(
         (n for n, line in enumerate(lines) if is_header.search(line) and not _ROW.match(line)), None
     )
@@ -92,9 +92,11 @@ def _affinity(rest: str, header: str) -> tuple[frozenset[int], int | None]:
     """Read the cells after the links: CPU Affinity, NUMA Affinity and GPU NUMA ID."""
     cells = rest.split()
     expected = len(re.findall(r"Affinity|NUMA\s+ID", header))
-    # A CPU cell that is there lists several CPUs, which a NUMA cell seldom does.
-    if 0 < len(cells) < expected and (cells[0].isdigit() or re.match(r" *\t *\t", rest)):
-        cells.insert(0, "N/A")
+    if 0 < len(cells) < expected:  # some are blank
+        if "\t" in rest:
+            cells = [cell.strip() or "N/A" for cell in rest.split("\t")[1:]]
+        elif cells[0].isdigit():  # a CPU cell would list several CPUs
+            cells.insert(0, "N/A")
     cpus, numa = [*cells, "N/A", "N/A"][:2]
     # "0,5-11" is the CPUs' node, then nodes of GPU memory. "0-1" names no one node.
     node = re.fullmatch(r"([0-9]{1,4})(?:,.*)?", numa)

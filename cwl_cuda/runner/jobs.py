@@ -54,9 +54,12 @@ class _Routed:
         resources = self.builder.resources
         self.builder.resources = {**resources, "cudaDeviceCount": 0}
         try:
-            return super().create_runtime(env, context)  # type: ignore[misc]
+            argv, cidfile = super().create_runtime(env, context)  # type: ignore[misc]
         finally:
             self.builder.resources = resources
+        if os.geteuid() == 0:  # root keeps its id anyway, and Podman 4.3 refuses the flag
+            argv = [arg for arg in argv if arg != "--userns=keep-id"]
+        return argv, cidfile
 
     def get_from_requirements(self, requirement: Any, *args: Any) -> Any:
         image = requirement.get("dockerImageId") or requirement.get("dockerPull")

@@ -13,9 +13,9 @@ import psutil
 from cwltool.argparser import arg_parser
 from cwltool.context import LoadingContext
 from cwltool.executors import JobExecutor
-from cwltool.utils import versionstring
 
 from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import logging_to_stderr
 from cwl_cuda.runner.loading import loading_context
 from cwl_cuda.runner.schema import register_schemas
 
@@ -49,14 +49,16 @@ def run_cwltool(
     ):
         raise CwlCudaError("a CWL document is required, and none was given. See --help.")
     args.enable_ext = True
+    with logging_to_stderr(args.debug):
+        loading = loading_context(LoadingContext(vars(args)))
     try:
         return cwltool.main.run(
             argsl=argv,
             args=args,
             executor=executor,
-            loadingContext=loading_context(LoadingContext(vars(args))),
+            loadingContext=loading,
             custom_schema_callback=register_schemas,
-            versionfunc=lambda: f"{versionstring()} with cwl-cuda {version('cwl-cuda')}",
+            versionfunc=lambda: f"cwltool {version('cwltool')} with cwl-cuda {version('cwl-cuda')}",
             input_required=input_required,
             stderr=sys.stderr,
         )

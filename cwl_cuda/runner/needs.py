@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import os
 import re
@@ -24,6 +25,7 @@ from cwl_cuda.request.model import POLICY_VARIABLE, GpuRequest, Need
 from cwl_cuda.runner.declarations import cannot_honour
 from cwl_cuda.runner.tool import GpuTool
 
+_EVALUATOR_LOG = logging.getLogger("cwl_utils")  # it logs a traceback before it raises
 _RESOURCES = {"cores": "cores_min", "ram": "ram_min", "tmpdir": "tmpdir", "outdir": "outdir"}
 
 
@@ -62,10 +64,13 @@ class Needs:
         builder = tool.builder(job_order, context)
 
         def evaluate(expression: str) -> Any:
+            _EVALUATOR_LOG.disabled = not context.debug
             try:
                 return builder.do_eval(expression)
             except WorkflowException as error:
                 raise ValueError(str(error)) from error
+            finally:
+                _EVALUATOR_LOG.disabled = False
 
         return self._need(tool, context, builder, evaluate)
 

@@ -193,6 +193,7 @@ class Steps:
             logger.info("[job %s] Output of job will be cached in %s", task.name, entry.folder)
             context.outdir = entry.folder
         job = task.tool.make_job(task.job_order, running.receive, context)
+        job.name = task.name  # cwltool renames it if an earlier run in this process had the name
         job.remote = self._backend.remote
         job.run_command = functools.partial(self._run_command, running)
         running.context = self._provenance.begin(job, task.name)
