@@ -1,0 +1,228 @@
+import importlib.util
+import logging
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import BIN, TESTS, Journal, Result, until, write
+
+from cwl_cuda.cli.main import main
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+runpy.run_path(str(TESTS / "offline/sitecustomize.py"))["install"]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:  # one worker starts each engine, and one has the GPU
+        for group in ("engine", "gpu"):
+            if marker := item.get_closest_marker(group):
+                item.add_marker(pytest.mark.xdist_group("".join([group, *marker.args])))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("TEST_FORBID_SKIPS")
+        and not item.get_closest_marker("gpu")
+    ):
+        report.outcome, report.longrepr = "failed", f"skips are forbidden: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Give each test its own folder, leases and site file, and no outside host."""
+    for name in list(os.environ):
+        if name.startswith(("CWL_CUDA_", "CUDA_", "SLURM_", "CWLTOOL_")) or "proxy" in name.lower():
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("CWL_CUDA_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "offline"))
+    monkeypatch.setenv("TEST_OUTSIDE_HOSTS", str(tmp_path / "outside-hosts"))
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert not (tmp_path / "outside-hosts").exists(), (tmp_path / "outside-hosts").read_text()
+
+
+@pytest.fixture
+def journal():
+    return Journal()
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Run cwl-cuda in this process, which saves loading CWL's schemas each time."""
+    loggers = [logging.getLogger(name) for name in ("cwltool", "salad", "rdflib.term")]
+
+    def run(*argv):
+        monkeypatch.setattr(sys, "argv", ["cwl-cuda", *map(str, argv)])
+        handler = signal.getsignal(signal.SIGTERM)
+        capfd.readouterr()
+        for logger in loggers:
+            logger.handlers = []
+        try:
+            code = main()
+        except SystemExit as error:
+            code = error.code
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            for logger in loggers:
+                logger.handlers = []
+        return Result(code, *capfd.readouterr())
+
+    return run
+
+
+class Spawned(subprocess.Popen):
+    def __init__(self, argv, stem, **options):
+        self._out, self._err = Path(f"{stem}.out"), Path(f"{stem}.err")
+        with open(self._out, "w") as out, open(self._err, "w") as err:
+            super().__init__(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err, **options)
+
+    def await_log(self, words):
+        until(lambda: words in self._err.read_text() or self.poll() is not None)
+        assert words in self._err.read_text(), self._err.read_text()
+
+    def result(self, seconds=120):
+        return Result(self.wait(seconds), self._out.read_text(), self._err.read_text())
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start a real command, by default cwl-cuda."""
+    started = []
+
+    def start(*argv, program="cwl-cuda", **options):
+        stem = tmp_path / f"spawned-{len(started)}"
+        started.append(Spawned([program, *map(str, argv)], stem, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.send_signal(signal.SIGCONT)
+        process.wait(30)
+
+
+class StandinNvml:
+    def __init__(self, path):
+        self.path = path
+
+    def gpu(self, index, **facts):
+        return {
+            "uuid": f"GPU-{'abcdefgh'[index]}",
+            "name": "NVIDIA A100",
+            "capability": [8, 0],
+            "memory_mib": 40960,
+            "bus_id": f"0000ABCD:{index + 1:02X}:00.0",
+            **facts,
+        }
+
+    def set(self, *facts, **state):
+        """Describe the machine: a dictionary of facts for each GPU."""
+        gpus = [self.gpu(index, **own) for index, own in enumerate(facts)]
+        write(self.path, {"gpus": gpus, "ancestors": [[30] * len(gpus)] * len(gpus), **state})
+
+    def allocate(self, mib, load):
+        """Return shell with which a step puts itself on its GPU."""
+        return f"echo $$ {mib} {load} > {self.path.parent}/on-$CWL_CUDA_DEVICES.$$"
+
+    @property
+    def calls(self):
+        log = self.path.with_suffix(".calls")
+        return log.read_text().split() if log.exists() else []
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    """Put the stand-in for NVIDIA's hardware under this process and its children."""
+    standin = StandinNvml(tmp_path / "nvml.json")
+    standin.set({})
+    monkeypatch.setenv("STANDIN_NVML", str(standin.path))
+    monkeypatch.setenv("PYTHONPATH", f"{TESTS / 'standin'}{os.pathsep}{os.environ['PYTHONPATH']}")
+    spec = importlib.util.spec_from_file_location("pynvml", TESTS / "standin/pynvml.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    monkeypatch.setitem(sys.modules, "pynvml", module)
+    return standin
+
+
+class Lab:
+    """Starts each real engine once, with private sockets and state."""
+
+    TOOLS = Path(os.environ.get("TOOLS", "/tmp/cwl-cuda-engines/env"))
+    NEEDS = (
+        ("docker", ["docker.sh"], "/usr/sbin/dockerd"),
+        ("podman4", ["podman.sh", "debian"], "/usr/bin/podman"),
+        ("podman5", ["podman.sh", "conda"], TOOLS / "podman/bin/podman"),
+        ("apptainer", ["apptainer.sh"], TOOLS / "apptainer/bin/apptainer"),
+        ("slurm", ["slurm.sh"], "/usr/sbin/slurmctld"),
+    )
+
+    def __init__(self):
+        self.path = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))  # short, for the sockets
+        self.path.chmod(0o755)
+        self.started = []
+        self._env = {**os.environ, "LAB": str(self.path)}
+        self._env["PATH"] += ":/usr/sbin"
+
+    def script(self, name, verb):
+        script, *flavour = next(words for known, words, _ in self.NEEDS if known == name)
+        argv = [TESTS / "engines" / script, verb, *flavour]
+        done = subprocess.run(argv, env=self._env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def start(self, name):
+        """Return the variables that lead to the engine."""
+        program = next(program for known, _, program in self.NEEDS if known == name)
+        if os.geteuid() or not (os.path.exists(program) and os.path.exists("/bin/busybox")):
+            pytest.skip(f"{name} needs root, and tests/engines/install.sh")
+        if name not in self.started:
+            self.started.append(name)
+            self.script(name, "start")
+        pairs = (word.split("=", 1) for word in self.script(name, "env").split()[1:])
+        return {name: os.path.expandvars(value) for name, value in pairs}
+
+
+@pytest.fixture(scope="session")
+def lab():
+    lab = Lab()
+    yield lab
+    for name in reversed(lab.started):
+        lab.script(name, "stop")
+    shutil.rmtree(lab.path, ignore_errors=True)
+
+
+@pytest.fixture
+def engine(lab, monkeypatch):
+    """Return a function that starts an engine, and returns cwltool's options and an image."""
+
+    def use(name):
+        if name == "none":
+            return ["--no-container"], "unused"
+        for variable, value in lab.start(name).items():
+            monkeypatch.setenv(variable, value)
+        if name == "apptainer":
+            return ["--singularity"], str(lab.path / "img/test.sif")
+        return ["--podman"] * name.startswith("podman"), "localhost/cwl-test:1"
+
+    return use

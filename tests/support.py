@@ -1,0 +1,228 @@
+"""Documents, machines and small tools that the tests share."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+EXAMPLES = ROOT / "examples"
+BIN = Path(sys.executable).parent
+CUDA, PLACEMENT = "cwltool:CUDARequirement", "gpu:Placement"
+NAMESPACES = {
+    "cwltool": "http://commonwl.org/cwltool#",
+    "arv": "http://arvados.org/cwl#",
+    "gpu": "https://w3id.org/cwl-cuda#",
+}
+VERSIONS = ("v1.0", "v1.1", "v1.2")
+PAIRS = [
+    ["X", "PHB", "SOC", "SOC"],
+    ["PHB", "X", "SOC", "SOC"],
+    ["SOC", "SOC", "X", "PHB"],
+    ["SOC", "SOC", "PHB", "X"],
+]
+CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs to bind to")
+
+
+def shared(name):
+    """Return a folder of other people's files, which this repository has no copy of."""
+    path = Path(os.environ.get("TEST_SHARED", ROOT.parent / "shared")) / name
+    if not path.is_dir():
+        pytest.skip(f"{path} is absent")
+    return path
+
+
+def write(name, content):
+    path = Path(name).absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
+    draft.replace(path)
+    return str(path)
+
+
+def machine(count=4, *, cpus=("0-7", "8-15"), links=None, name="machine.json", **gpu):
+    """Write a machine with GPU-a, GPU-b and so on; four are two PHB pairs on two sockets."""
+    gpus = [
+        {
+            "uuid": f"GPU-{'abcdefgh'[index]}",
+            "name": "NVIDIA A100",
+            "compute_capability": "8.0",
+            "memory_mib": 40960,
+            "numa_node": index // 2 % 2,
+            "cpus": str(cpus[index // 2 % 2]),
+            **gpu,
+        }
+        for index in range(count)
+    ]
+    links = links or ([row[:count] for row in PAIRS[:count]] if count <= 4 else None)
+    content = {"version": 1, "cuda_version": "12.4", "driver_version": "550.54.15"}
+    return write(name, {**content, "gpus": gpus, "links": links})
+
+
+def host_machine(count=4):
+    """Write a machine whose two sockets are two of this host's CPUs."""
+    return machine(count, cpus=CPUS[:2])
+
+
+def gpus(low=1, high=None, **fields):
+    counts = {"cudaDeviceCountMin": low, "cudaDeviceCountMax": low if high is None else high}
+    return {CUDA: {"cudaVersionMin": "11.0", "cudaComputeCapability": "7.0", **counts, **fields}}
+
+
+def tool(script='echo "$CWL_CUDA_DEVICES"', requirements=None, hints=None, **more):
+    """Return a tool whose output `out` is what the script prints. Its input `n` is $1."""
+    return {
+        "class": "CommandLineTool",
+        "requirements": requirements or {},
+        "hints": hints or {},
+        "inputs": {"n": {"type": "Any", "default": 0, "inputBinding": {"position": 1}}},
+        "baseCommand": ["sh", "-c", script, "step"],
+        "stdout": "out.txt",
+        "outputs": {
+            "out": {
+                "type": "string",
+                "outputBinding": {
+                    "glob": "out.txt",
+                    "loadContents": True,
+                    "outputEval": "$(self[0].contents)",
+                },
+            }
+        },
+        **more,
+    }
+
+
+def step(run, over=None, after=None, **more):
+    """Return a step; scattered `over` a list, or fed by the step it comes `after`."""
+    inputs = {"n": {"default": list(over)}} if over is not None else {}
+    inputs |= {"after": f"{after}/out"} if after else {}
+    return {"run": run, "in": inputs, "out": ["out"], **({"scatter": "n"} if over else {}), **more}
+
+
+def workflow(requirements=None, hints=None, **steps):
+    features = {"ScatterFeatureRequirement": {}, "SubworkflowFeatureRequirement": {}}
+    return {
+        "class": "Workflow",
+        "requirements": features | (requirements or {}),
+        "hints": hints or {},
+        "inputs": {},
+        "steps": steps,
+        "outputs": {f"{name}_": {"type": "Any", "outputSource": f"{name}/out"} for name in steps},
+    }
+
+
+def document(process, version="v1.2", name="main.cwl"):
+    return write(name, {"cwlVersion": version, "$namespaces": NAMESPACES, **process})
+
+
+def until(condition, seconds=60):
+    """Wait for something that must happen. The time is a guard against hangs, not a measure."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def await_file(name):
+    """Return shell that waits, for two minutes at most, until the test makes this file."""
+    path = Path(name).absolute()
+    return f"i=0; while [ ! -e {path} ] && [ $i -lt 2400 ]; do sleep 0.05; i=`expr $i + 1`; done"
+
+
+def alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Journal:
+    """A file to which steps append their starts and ends, so its order is the order of events."""
+
+    def __init__(self):
+        self.path = Path("journal").absolute()
+        self.path.touch()
+
+    def script(self, body=":", name="$1"):
+        line = f'"{name} $$ $CWL_CUDA_DEVICES" >> {self.path}'
+        return f'echo start {line}; {body}; echo "$CWL_CUDA_DEVICES"; echo end {line}'
+
+    def barrier(self, starts):
+        """Return shell that waits, for a minute at most, until so many steps have started."""
+        return (
+            f"i=0; while [ `grep -c ^start {self.path}` -lt {starts} ]; do "
+            "[ $i -lt 1200 ] || exit 9; sleep 0.05; i=`expr $i + 1`; done"
+        )
+
+    @property
+    def events(self):
+        rows = ([*line.split(), ""] for line in self.path.read_text().splitlines())
+        return [(row[0], row[1], row[2], set(filter(None, row[3].split(",")))) for row in rows]
+
+    @property
+    def started(self):
+        return [name for kind, name, _, _ in self.events if kind == "start"]
+
+    def moments(self):
+        """Yield the running steps' sets of GPUs after each event."""
+        running = {}
+        for kind, _, pid, held in self.events:
+            if kind == "start":
+                running[pid] = held
+            else:
+                del running[pid]
+            yield list(running.values())
+
+    @property
+    def most_at_once(self):
+        return max(map(len, self.moments()))
+
+    @property
+    def collisions(self):
+        pairs = (pair for now in self.moments() for pair in itertools.combinations(now, 2))
+        return [first & second for first, second in pairs if first & second]
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return self.partial
+
+    @property
+    def partial(self):
+        """Standard output whatever the exit code. A `workflow`'s outputs have its steps' names."""
+        return {key.removesuffix("_"): value for key, value in json.loads(self.out).items()}
+
+    @property
+    def printed(self):
+        """What a lone `tool` printed."""
+        return self.json["out"].strip()
+
+    @property
+    def warnings(self):
+        return self.err.count("WARNING")
+
+    def refused(self, *words):
+        """Assert one clear error that holds the words."""
+        assert self.code not in (0, 33), self.err
+        assert "Traceback" not in self.err
+        assert self.err.lower().count("error") and self.err.count("ERROR") <= 1, self.err
+        for word in words:
+            assert word in " ".join(self.err.split()), self.err
+        return True

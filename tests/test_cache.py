@@ -1,0 +1,142 @@
+"""--cachedir and --provenance."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import (
+    await_file,
+    document,
+    gpus,
+    host_machine,
+    machine,
+    step,
+    tool,
+    until,
+    workflow,
+    write,
+)
+
+CACHE = ("--cachedir", "cache")
+
+
+def test_identical_parallel_jobs_run_once(cli, journal):
+    each = step(tool(journal.script("sleep 0.2"), gpus()), [1, 1, 2, 1, 2])
+    outputs = cli(
+        "--simulate", machine(), "--parallel", *CACHE, document(workflow(each=each))
+    ).json["each"]
+    assert sorted(journal.started) == ["1", "2"]
+    assert outputs == [outputs[0], outputs[0], outputs[2], outputs[0], outputs[2]]
+
+
+def test_a_run_waits_for_another_runs_identical_job_without_a_gpu(spawn, cli, journal):
+    where = ("--simulate", machine(2))
+    argv = (*where, *CACHE, document(tool(journal.script(await_file("go")), gpus())))
+    first = spawn(*argv)
+    until(lambda: journal.started)
+    second = spawn(*argv)
+    second.await_log("waits for an identical job")
+    assert [len(gpu["holders"]) for gpu in cli("status", "--json", *where).json["gpus"]] == [1, 0]
+    write("go", "")
+    assert (first.result().printed, second.result().printed, journal.started) == (
+        "GPU-a",
+        "GPU-a",
+        ["0"],
+    )
+
+
+def test_the_count_matters_and_the_card_does_not(cli, journal, monkeypatch):
+    argv = ("--machine", host_machine(), *CACHE, document(tool(journal.script(), hints=gpus(1, 2))))
+    seen = []
+    for mask in ("", "0", "3", "0,1", "2,3", "", "1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+        seen.append(cli(*argv).printed)
+    assert seen == ["", "GPU-a", "GPU-a", "GPU-a,GPU-b", "GPU-a,GPU-b", "", "GPU-a"]
+    assert len(journal.started) == 3
+
+
+def test_a_simulated_result_is_not_used_for_a_real_run(cli, journal):
+    path = document(tool(journal.script(), gpus()))
+    assert [
+        cli(option, host_machine(), *CACHE, path).code for option in ("--simulate", "--machine")
+    ] == [0, 0]
+    assert len(journal.started) == 2
+
+
+def test_a_hit_needs_no_free_gpu_and_no_gpu_at_all(cli, spawn, journal, monkeypatch):
+    where = ("--machine", host_machine(2))
+    path = document(workflow(only=step(tool(journal.script(), gpus(1, 2)))))
+    first = cli(*where, *CACHE, path).json
+    spawn("exec", *where, "-n", 2, "--", "sh", "-c", await_file("free")).await_log("] got ")
+    assert cli(*where, *CACHE, "--gpu-wait", 0, path).json == first
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert (cli(*where, *CACHE, path).json, len(journal.started)) == (first, 1)
+    assert cli(*where, "--cachedir", "empty", path).refused("CUDA_VISIBLE_DEVICES")
+
+
+def test_a_failure_is_not_cached(cli, journal):
+    path = document(tool(journal.script() + f"; test -e {Path('mended').absolute()}", gpus()))
+    codes = [cli("--simulate", machine(), *CACHE, path).code]
+    write("mended", "")
+    codes += [cli("--simulate", machine(), *CACHE, path).code for _ in range(2)]
+    assert (codes, len(journal.started)) == ([1, 0, 0], 2)
+
+
+@pytest.mark.contract
+def test_plain_cwltools_cache_serves_steps_without_gpus(cli, spawn, journal):
+    path = document(tool(journal.script()))
+    assert spawn(*CACHE, path, program="cwltool").result().code == 0
+    assert (cli(*CACHE, path).code, len(journal.started)) == (0, 1)
+
+
+def provenance():
+    return json.loads(Path("ro/metadata/provenance/primary.cwlprov.json").read_text())
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("options", [[], ["--parallel"], ["--parallel", *CACHE]])
+def test_provenance_records_every_step_with_its_gpus(cli, options):
+    process = workflow(each=step(tool(requirements=gpus()), range(6)), cpu=step(tool()))
+    outputs = cli("--simulate", machine(), "--provenance", "ro", *options, document(process)).json
+    record = provenance()
+    names = {
+        key: value["prov:label"].rpartition("/")[2] for key, value in record["activity"].items()
+    }
+    assert {"cpu", "each", *(f"each_{n}" for n in range(2, 7))} <= set(names.values())
+    assert {end["prov:activity"] for end in record["wasEndedBy"].values()} >= names.keys()
+    had = {
+        names[link["prov:activity"]]: agent
+        for link in record["wasAssociatedWith"].values()
+        if "gpu:uuid" in (agent := record["agent"][link["prov:agent"]])
+    }
+    assert [had[name]["gpu:uuid"] for name in sorted(had)] == [
+        out.strip() for out in outputs["each"]
+    ]
+    assert [had["each"][f"gpu:{key}"] for key in ("model", "driverVersion", "cpus")] == [
+        "NVIDIA A100",
+        "550.54.15",
+        "0-7",
+    ]
+
+
+@pytest.mark.contract
+def test_provenance_of_a_lone_tool(cli):
+    assert (
+        cli(
+            "--simulate", machine(), "--provenance", "ro", document(tool(requirements=gpus(2)))
+        ).code
+        == 0
+    )
+    assert {agent.get("gpu:uuid") for agent in provenance()["agent"].values()} >= {"GPU-a", "GPU-b"}
+
+
+def test_provenance_records_cached_steps(cli):
+    argv = (
+        "--simulate",
+        machine(),
+        "--parallel",
+        *CACHE,
+        document(workflow(only=step(tool(requirements=gpus())))),
+    )
+    assert (cli(*argv).code, cli("--provenance", "ro", *argv).code) == (0, 0)
+    assert any(value["prov:label"].endswith("/only") for value in provenance()["activity"].values())

@@ -1,0 +1,23 @@
+"""Our own conformance suite, and a fixed sample of the CWL project's."""
+
+import subprocess
+
+import pytest
+from support import BIN, TESTS, VERSIONS, shared
+from upstream_conformance import run_suite
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_our_suite_passes_through_cwltest(version):
+    options = ["--test", "conformance_tests.yaml", "--tags", version.replace(".", "_"), "-j2"]
+    argv = [BIN / "cwltest", *options, "--tool", "cwl-cuda", "--", "--simulate", "dgx-a100"]
+    done = subprocess.run(argv, cwd=TESTS / "conformance", capture_output=True, text=True)
+    assert done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
+    assert done.stderr.count("Test [") >= 20
+
+
+@pytest.mark.parametrize(("parallel", "every"), [(False, 29), (True, 23)])
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_sample_of_the_cwl_projects_suite_passes(version, parallel, every):
+    count, passed, log = run_suite(shared("conformance") / version, parallel=parallel, every=every)
+    assert passed and count > 5, log

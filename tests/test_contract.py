@@ -1,0 +1,178 @@
+"""The parts of cwltool that we rely on and that are not its public interface.
+
+When a new cwltool breaks one of these, the test's name says which module to look at.
+"""
+
+import inspect
+import os
+
+import cwltool.job
+import pytest
+from cwltool import process
+from cwltool.argparser import arg_parser
+from cwltool.command_line_tool import CommandLineTool
+from cwltool.context import LoadingContext, RuntimeContext
+from cwltool.docker import DockerCommandLineJob
+from cwltool.executors import SingleJobExecutor
+from cwltool.factory import Factory
+from cwltool.load_tool import load_tool
+from cwltool.workflow import default_make_tool
+from support import VERSIONS, document, gpus, machine, step, tool, workflow, write
+
+import cwl_cuda
+from cwl_cuda.runner import jobs, schema
+
+pytestmark = pytest.mark.contract
+
+
+def plain(content, **runtime):
+    schema.register_schemas()
+    loading = LoadingContext({"construct_tool_object": default_make_tool})
+    context = RuntimeContext(
+        {"basedir": os.getcwd(), "tmpdir_prefix": f"{os.getcwd()}/", **runtime}
+    )
+    return load_tool(document(content), loading), context
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_schema_one_record_replaces_cwltools(version):
+    schema.register_schemas()
+    text = process.custom_schemas[version][1]
+    assert "- name: CUDARequirement\n" not in text and "- name: ShmSize" in text
+    assert "cudaVram" in process.get_schema(version)[0].ctx
+    assert process.SCHEMA_CACHE[version][0] is process.get_schema(version)[0]
+
+
+def test_jobs_execute_hands_its_monitor_and_these_keywords_to_job_popen(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        cwltool.job, "_job_popen", lambda commands, **given: calls.append((commands, given)) or 1
+    )
+    loaded, context = plain(tool())
+    SingleJobExecutor()(loaded, {}, context)
+    ((commands, given),) = calls
+    assert commands[0] == "sh"
+    assert given.keys() >= {
+        "stdin_path",
+        "stdout_path",
+        "stderr_path",
+        "env",
+        "cwd",
+        "make_job_dir",
+        "job_script_contents",
+        "timelimit",
+        "monitor_function",
+    }
+    assert [*inspect.signature(cwltool.job.JobBase._execute).parameters] == [
+        "self",
+        "runtime",
+        "env",
+        "runtimeContext",
+        "monitor_function",
+    ]
+
+
+def test_jobs_that_are_not_ours_pass_through_the_replaced_job_popen():
+    jobs.routed(cwltool.job.CommandLineJob)
+    loaded, context = plain(tool("echo plain"))
+    assert SingleJobExecutor()(loaded, {}, context) == ({"out": "plain\n"}, "success")
+
+
+def test_jobs_docker_names_its_cidfile_and_takes_the_count_from_the_builder():
+    loaded, context = plain(tool(requirements={"DockerRequirement": {"dockerPull": "x"}}))
+    job = next(loaded.job({}, None, context))
+    assert type(job) is DockerCommandLineJob
+    for count, flags in ((0, []), (2, ["--gpus=2"])):
+        job.builder.resources["cudaDeviceCount"] = count
+        argv, cidfile = job.create_runtime({}, context)
+        assert [arg for arg in argv if "--gpus" in arg] == flags
+        assert f"--cidfile={cidfile}" in argv and "--rm" in argv
+
+
+def test_cache_the_key_is_the_name_of_the_first_file_opened():
+    loaded, context = plain(tool(), cachedir=os.devnull)
+    with pytest.raises(NotADirectoryError) as caught:
+        next(loaded.job({}, None, context))
+    os.mkdir("cache")
+    context.cachedir = os.path.abspath("cache")
+    assert SingleJobExecutor()(loaded, {}, context)[1] == "success"
+    with open(f"cache/{os.path.basename(caught.value.filename)}") as status:
+        assert status.read() == "success"
+
+
+def test_tool_init_job_makes_no_folder_that_it_is_given_and_asks_eval_resources():
+    loaded, context = plain(
+        tool(),
+        outdir="/out",
+        tmpdir="/tmp",
+        stagedir="/stage",
+        select_resources=lambda request, _: request,
+    )
+    before = os.listdir()
+    assert loaded._init_job({}, context).resources.keys() >= {
+        "coresMin",
+        "coresMax",
+        "ramMin",
+        "ramMax",
+        "tmpdirMin",
+        "outdirMin",
+    }
+    assert os.listdir() == before
+
+
+def test_feed_one_pass_visits_a_whole_scatter_that_yields_nothing(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        CommandLineTool, "job", lambda self, order, *_: seen.append(order["n"]) or ()
+    )
+    loaded, context = plain(workflow(each=step(tool(), range(5))))
+    generator = loaded.job({}, None, context)
+    assert (type(next(generator)).__name__, next(generator), seen) == (
+        "WorkflowJob",
+        None,
+        [0, 1, 2, 3, 4],
+    )
+
+
+def test_loading_documents_are_fetched_with_content_types_and_imports_without():
+    from schema_salad.fetcher import DefaultFetcher
+
+    fetched = {}
+
+    class Fetcher(DefaultFetcher):
+        def fetch_text(self, url, content_types=None):
+            fetched[os.path.basename(url)] = bool(content_types)
+            return super().fetch_text(url, content_types)
+
+    write("hint.yml", {"class": "cwltool:CUDARequirement"})
+    path = document(tool(hints=[{"$import": "hint.yml"}]))
+    load_tool(path, cwl_cuda.loading_context(LoadingContext({"fetcher_constructor": Fetcher})))
+    assert fetched == {"main.cwl": True, "hint.yml": False}
+
+
+def test_main_the_parser_lists_its_options():
+    assert "--parallel" in arg_parser()._option_string_actions
+
+
+def test_blocks_ruamel_keeps_a_floats_digits():
+    from schema_salad.utils import yaml_no_ts
+
+    from cwl_cuda.request.blocks import as_written
+
+    assert [as_written(value) for value in yaml_no_ts().load("[12.10, 12.1, 8.0, 9, 1e3]")] == [
+        "12.10",
+        "12.1",
+        "8.0",
+        "9",
+        "1000.0",
+    ]
+
+
+def test_the_library_runs_through_cwltools_factory():
+    executor = cwl_cuda.GpuExecutor(cwl_cuda.Settings(simulate=machine()), parallel=True)
+    run = Factory(executor, cwl_cuda.loading_context()).make(
+        document(tool(requirements=gpus("$(inputs.n)")))
+    )
+    assert (run(n=1), run(n=2)) == ({"out": "GPU-a\n"}, {"out": "GPU-a,GPU-b\n"})
+    with pytest.raises(Exception, match="GpuExecutor"):
+        Factory(None, cwl_cuda.loading_context()).make(document(tool(requirements=gpus())))()

@@ -1,0 +1,189 @@
+"""Installing outside the checkout, the start-up hook, and plugins."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import BIN, EXAMPLES, ROOT, TESTS, document, gpus, tool, write
+
+import cwl_cuda
+
+EXAMPLE = ("--simulate", "dgx-a100", EXAMPLES / "two-gpus.cwl")
+OFFLINE = ("--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
+LEFT_BEHIND = shutil.ignore_patterns(
+    ".*", "build", "dist", "*.egg-info", "__pycache__", "demo-output"
+)
+
+
+def check(*argv, **options):
+    done = subprocess.run(argv, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Environment:
+    """A new virtual environment that has this one's packages, but for cwl-cuda."""
+
+    def __init__(self):
+        self.bin = Path("venv/bin").absolute()
+        check(sys.executable, "-m", "venv", "--without-pip", "venv")
+        (self.site,) = Path("venv").absolute().glob("lib/*/site-packages")
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if "cwl_cuda" not in entry.name and entry.name != "__pycache__":
+                (self.site / entry.name).symlink_to(entry)
+        script = "import sys\nfrom cwltool.main import run\nsys.exit(run())\n"
+        os.chmod(write(self.bin / "cwltool", f"#!{self.bin}/python\n{script}"), 0o755)
+
+    def pip(self, *argv):
+        check(self.bin / "python", "-m", "pip", *argv)
+
+
+@pytest.fixture
+def venv():
+    shutil.copytree(ROOT, "source", ignore=LEFT_BEHIND)
+    return Environment()
+
+
+def built(kind):
+    check(
+        sys.executable, "-m", "build", "--no-isolation", f"--{kind}", "--outdir", "dist", "source"
+    )
+    return list(Path("dist").iterdir())
+
+
+def from_git():
+    identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for argv in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        check("git", *argv, cwd="source")
+    return [f"git+{Path('source').absolute().as_uri()}"]
+
+
+@pytest.mark.parametrize("how", ["wheel", "sdist", "git", "editable"])
+def test_both_commands_run_an_example_until_it_is_uninstalled(spawn, venv, how):
+    target = ["-e", "./source"] if how == "editable" else from_git() if how == "git" else built(how)
+    venv.pip("install", *OFFLINE, *target)
+    if how != "editable":
+        shutil.rmtree("source")
+    cwltool = venv.bin / "cwltool"
+    for run in (
+        spawn(*EXAMPLE, program=venv.bin / "cwl-cuda"),
+        spawn("--enable-ext", *EXAMPLE, program=cwltool),
+    ):
+        assert run.result().json["grant"].startswith("2 GPUs")
+    venv.pip("uninstall", "--yes", "cwl-cuda")
+    assert not list(venv.site.glob("*cwl_cuda*"))
+    after = spawn("--enable-ext", "--version", program=cwltool).result()
+    assert (after.code, after.err) == (0, "") and "cwl-cuda" not in after.out.split()
+
+
+def test_the_example_plugins_policy_and_back_end(spawn, venv):
+    venv.pip("install", *OFFLINE, "./source", "./source/examples/plugin")
+    argv = (
+        "--simulate",
+        TESTS / "documents/machine.yml",
+        "--gpu-policy",
+        "smallest",
+        "--backend",
+        "billed",
+    )
+    result = spawn(
+        *argv, document(tool(requirements=gpus(2))), program=venv.bin / "cwl-cuda"
+    ).result()
+    assert result.printed == "GPU-b,GPU-c"
+    assert json.loads(Path("gpu-bill.jsonl").read_text())["gpu_seconds"] > 0
+
+
+def register(monkeypatch, name, group, source):
+    write("plugins/mine.py", source)
+    write("plugins/mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    write(
+        "plugins/mine-1.dist-info/entry_points.txt", f"[cwl_cuda.{group}]\n{name} = mine:{name}\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{Path('plugins').absolute()}:{os.environ['PYTHONPATH']}")
+
+
+def test_a_back_end_needs_only_a_run_method(spawn, monkeypatch):
+    source = (
+        "import cwl_cuda, pathlib\n"
+        "class Echo(cwl_cuda.Backend):\n"
+        "    def run(self, step, command):\n"
+        "        pathlib.Path(command.stdout).write_text(f'{step.gpu_count} {command.argv[0]}')\n"
+        "        return cwl_cuda.Outcome(exit_code=0)\n"
+    )
+    register(monkeypatch, "Echo", "backends", source)
+    assert (
+        spawn("--backend", "Echo", document(tool(requirements=gpus(3)))).result().printed == "3 sh"
+    )
+
+
+@pytest.mark.parametrize(
+    ("group", "source", "words"),
+    [
+        ("policies", "def bad(machine, candidates, count): return [0, 0]", "returned [0, 0]"),
+        ("policies", "import absent", "cannot be loaded"),
+        ("backends", "bad = 3", "not a subclass"),
+        ("backends", "", "cannot be loaded"),
+    ],
+)
+def test_a_bad_plugin_gets_one_message(spawn, monkeypatch, group, source, words):
+    register(monkeypatch, "bad", group, source)
+    option = "--gpu-policy" if group == "policies" else "--backend"
+    assert (
+        spawn(option, "bad", *EXAMPLE[:2], document(tool(requirements=gpus(2))))
+        .result()
+        .refused(words)
+    )
+
+
+def test_the_hook_acts_only_with_the_flag(spawn, monkeypatch):
+    def extended(*argv):
+        return "with cwl-cuda" in spawn(*argv, program="cwltool").result().out
+
+    assert (extended("--version"), extended("--enable-ext", "--version")) == (False, True)
+    assert "with cwl-cuda" in check(BIN / "python", "-m", "cwltool", "--enable-ext", "--version")
+    imported = "import sys; print([name for name in sys.modules if name.startswith('cwl_cuda')])"
+    assert check(BIN / "python", "-c", imported) == "[]\n"
+    monkeypatch.setenv("CWLTOOL_OPTIONS", "--quiet --enable-ext")
+    assert extended("--version")
+    monkeypatch.setenv("CWL_CUDA_DISABLE", "1")
+    assert not extended("--enable-ext", "--version")
+
+
+@pytest.mark.parametrize("version", ["4.0.1", "3.1.20241217163858"])
+def test_an_unsupported_cwltool_is_named_and_keeps_working(spawn, monkeypatch, version):
+    write(f"other/cwltool-{version}.dist-info/METADATA", f"Name: cwltool\nVersion: {version}\n")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('other').absolute()}:{os.environ['PYTHONPATH']}")
+    path = document(tool("echo plain"))
+    assert spawn(path).result().refused(f"does not support cwltool {version}", "pip install")
+    hooked = spawn("--enable-ext", path, program="cwltool").result()
+    assert hooked.printed == "plain" and "without cwl-cuda" in hooked.err
+
+
+def test_a_compiled_cwltool_is_refused_with_the_remedy(cli, monkeypatch):
+    import cwltool.job
+
+    monkeypatch.setattr(cwltool.job.__spec__, "origin", "job.cpython-311-x86_64-linux-gnu.so")
+    assert cli(document(tool())).refused("mypyc", "--no-binary")
+
+
+def test_help_and_mistakes(cli):
+    overview = cli("--help").out
+    for command in ("devices", "place", "plan", "exec", "status", "report", "doctor", "calibrate"):
+        assert f"\n  {command} " in overview
+        assert all(
+            option in cli(command, "--help").out
+            for option in ("--machine", "--simulate", "--gpu-config")
+        )
+    assert cli("devcies").refused("Did you mean devices?")
+    assert cli("--parallel").refused("document is required")
+    assert cli("--steps-per-gpu", "0", "a.cwl").refused("--steps-per-gpu")
+    assert cli("--backend", "cloud", document(tool())).refused("local, slurm")
+
+
+def test_every_public_name_loads():
+    assert all(getattr(cwl_cuda, name).__name__ == name for name in cwl_cuda.__all__)

@@ -1,0 +1,307 @@
+"""A real three-node Slurm cluster: n1 has 4 a100, n2 has 2 t4, and n3 has no GPU."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import (
+    EXAMPLES,
+    alive,
+    await_file,
+    document,
+    gpus,
+    host_machine,
+    machine,
+    step,
+    tool,
+    until,
+    workflow,
+    write,
+)
+
+from cwl_cuda.backends.slurm import client, stepfile
+
+pytestmark = pytest.mark.engine("slurm")
+MENU = ("--instance-types", EXAMPLES / "instance-types.yml")
+
+
+def slurm(*argv):
+    return subprocess.run(argv, capture_output=True, text=True, check=True).stdout.split()
+
+
+def queue(field="%i"):
+    return slurm("squeue", "-h", "-o", field)
+
+
+def steps():
+    return {entry["step"]: entry for entry in json.loads(Path("run.json").read_text())["steps"]}
+
+
+@pytest.fixture
+def on_slurm(engine):
+    engine("slurm")
+    # The three nodes are one host, so their GPUs' leases would otherwise be the same.
+    yield (
+        "--backend",
+        "slurm",
+        "--parallel",
+        "--machine",
+        host_machine(),
+        "--gpu-report",
+        "run.json",
+    )
+    until(lambda: not queue())
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Put a script in front of a real Slurm command, which it has as "$real"."""
+
+    def wrap(name, script):
+        path = write(
+            f"bin/{name}", f"#!/bin/sh\nreal={shutil.which(name)}; cd {Path.cwd()}\n{script}\n"
+        )
+        os.chmod(path, 0o755)
+        monkeypatch.setenv("PATH", f"{Path(path).parent}:{os.environ['PATH']}")
+
+    return wrap
+
+
+def test_each_step_goes_to_the_cheapest_type_that_fits(spawn, on_slurm):
+    sized = {
+        name: step(tool(requirements=gpus(n))) for n, name in enumerate(("one", "two", "three"), 1)
+    }
+    process = workflow(
+        **sized, ampere=step(tool(requirements=gpus(cudaComputeCapability="8.0"))), cpu=step(tool())
+    )
+    outputs = spawn(*on_slurm, *MENU, document(process)).result().json
+    seen = {name: (steps()[name]["host"], out.count("GPU")) for name, out in outputs.items()}
+    assert seen.pop("cpu")[1] == 0 and steps()["cpu"]["uuids"] == []
+    assert seen == {"one": ("n2", 1), "two": ("n2", 2), "three": ("n1", 3), "ampere": ("n1", 1)}
+
+
+def test_cores_memory_time_and_gpus_go_with_the_job(spawn, on_slurm):
+    asked = {
+        "ResourceRequirement": {"coresMin": 2, "ramMin": 700},
+        "ToolTimeLimit": {"timelimit": 100},
+    }
+    script = f"touch {Path.cwd()}/up-$1; {await_file('go')}"
+    process = workflow(
+        gpu=step(tool(script, gpus(3) | asked), ["gpu"]), cpu=step(tool(script), ["cpu"])
+    )
+    run = spawn(*on_slurm, document(process))
+    until(lambda: len(list(Path().glob("up-*"))) == 2)
+    jobs = sorted(queue("%j,%c,%m,%l,%b"))
+    write("go", "")
+    assert run.result().code == 0
+    assert (
+        jobs[0] == "cpu,1,256M,UNLIMITED,N/A"
+        and jobs[1].replace("gres/", "gres:") == "gpu,2,700M,3:00,gres:gpu:3"
+    )
+
+
+def test_what_the_cluster_or_the_node_lacks_is_refused(spawn, on_slurm):
+    assert (
+        spawn(*on_slurm, document(tool(requirements=gpus(5))))
+        .result()
+        .refused("no Slurm node has more than 4")
+    )
+    assert spawn(*on_slurm, document(tool(hints=gpus(5)))).result().printed.count("GPU") == 4
+    assert (
+        spawn(*on_slurm, document(tool(requirements=gpus(cudaComputeCapability="9.0"))))
+        .result()
+        .refused("8.0 is below 9.0")
+    )
+    assert (
+        spawn(*on_slurm, document(tool(requirements={"ResourceRequirement": {"ramMin": 99999}})))
+        .result()
+        .refused("--mem=99999M")
+    )
+
+
+@pytest.mark.parametrize("name", ["none", "apptainer"])
+def test_odd_text_gives_the_same_outputs_as_locally_and_secrets_reach_no_script(
+    spawn, on_slurm, engine, watch, name
+):
+    options, image = engine(name)
+    watch("sbatch", 'echo "$@" >> scripts; tee -a scripts | "$real" "$@"')
+    odd = "a b 'c' \"d\" $HOME `id` ;%j\n#SBATCH x"
+    each = tool(
+        'printf "%s|" "$@" | sed "s|/[^|]*/||"; cat "$2"; echo oops >&2',
+        gpus(),
+        {"DockerRequirement": {"dockerImageId": image}},
+    )
+    each["inputs"] |= {
+        key: {"type": kind, "inputBinding": {"position": n}}
+        for n, (key, kind) in enumerate([("file", "File"), ("token", "string")], 2)
+    }
+    inputs = {"n": "string", "file": "File", "token": "string"}
+    process = workflow(
+        {},
+        {"cwltool:Secrets": {"secrets": ["token"]}},
+        only=step(each) | {"in": {key: key for key in inputs}},
+    )
+    write('it\'s a $file "x".txt', "content")
+    job = write(
+        "job.json",
+        {"n": odd, "file": {"class": "File", "path": 'it\'s a $file "x".txt'}, "token": "hunter2"},
+    )
+    argv = (
+        *options,
+        "--relax-path-checks",
+        "--tmpdir-prefix",
+        "t m'p%j$/" if name == "none" else "tmp/",
+        document(process | {"inputs": inputs}),
+        job,
+    )
+    remote = spawn(*on_slurm, *argv).result()
+    assert remote.json == spawn("--machine", host_machine(), *argv).result().json
+    assert (
+        remote.json["only"] == f'{odd}|it\'s a $file "x".txt|hunter2|content'
+        and "\noops\n" in remote.err
+    )
+    assert (
+        "hunter2" not in Path("scripts").read_text() + remote.err
+        and "HOME" not in Path("scripts").read_text()
+    )
+
+
+def test_after_sigint_the_queue_is_empty_and_the_steps_are_gone(spawn, on_slurm, journal):
+    each = step(tool(journal.script(await_file("never")), gpus(4)), range(6))
+    run = spawn(*on_slurm, "--slurm-max-jobs", 3, document(workflow(each=each)))
+    until(lambda: journal.started and len(queue()) == 3)
+    assert len(queue()) == 3
+    run.send_signal(signal.SIGINT)
+    assert (run.result().code, queue()) == (130, [])
+    assert not alive(journal.events[0][2])
+
+
+def test_a_stop_ends_a_jobs_docker_container(spawn, on_slurm, engine):
+    _, image = engine("docker")
+    script = "grep Cpus_allowed_list /proc/self/status > t; mv t started; sleep 100"
+    run = spawn(
+        *on_slurm,
+        "--tmpdir-prefix",
+        "tmp/",
+        document(tool(script, {"DockerRequirement": {"dockerImageId": image}})),
+    )
+    (mark,) = until(lambda: list(Path("tmp").rglob("started")))
+    assert mark.read_text().split()[1].isdigit()  # the job's one CPU
+    run.terminate()
+    run.result()
+    assert (queue(), slurm("docker", "ps", "-q")) == ([], [])
+
+
+def test_a_controller_restart_loses_no_step(spawn, on_slurm, lab, journal):
+    each = step(tool(journal.script(await_file("go")), gpus()), range(5))
+    run = spawn(*on_slurm, "--slurm-max-jobs", 2, document(workflow(each=each)))
+    until(lambda: journal.started and len(queue()) == 2)
+    lab.script("slurm", "stop-controller")
+    try:
+        write("go", "")
+        run.await_log("Slurm does not answer")
+    finally:
+        lab.script("slurm", "start-controller")
+    assert (len(run.result().json["each"]), sorted(journal.started)) == (5, list("01234"))
+
+
+def test_a_lost_answer_does_not_submit_twice(spawn, on_slurm, watch, journal):
+    watch(
+        "sbatch",
+        '"$real" "$@" >> ids; '
+        'echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1',
+    )
+    watch("sacct", "exit 1")
+    assert spawn(*on_slurm, document(tool(journal.script()))).result().code == 0
+    assert (len(Path("ids").read_text().split()), journal.started) == (1, ["0"])
+
+
+def preempt(job):
+    slurm("sbatch", "-p", "urgent", "-w", "n1", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+
+
+def fail_node(job):
+    slurm("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
+    slurm("scontrol", "update", "NodeName=n1", "State=RESUME")
+
+
+@pytest.mark.parametrize(
+    ("end", "words"),
+    [
+        (lambda job: slurm("scancel", job), "cancelled from outside"),
+        (preempt, "pre-empted"),
+        (fail_node, "node failure"),
+        (lambda job: slurm("scontrol", "update", f"JobId={job}", "EndTime=now+2"), "time limit"),
+    ],
+    ids=["scancel", "preempt", "node", "timeout"],
+)
+def test_each_way_that_slurm_ends_a_job_is_named(spawn, on_slurm, journal, end, words):
+    run = spawn(
+        *on_slurm,
+        document(
+            tool(journal.script(await_file("go")), gpus(4) | {"ToolTimeLimit": {"timelimit": 600}})
+        ),
+    )
+    until(lambda: journal.started)
+    end(*queue())
+    result = run.result()
+    write("go", "")
+    assert result.refused(words)
+
+
+def test_out_of_memory_is_named(spawn, on_slurm, watch):
+    # This cluster has no memory cgroup to find that out, so its FAILED is rewritten.
+    watch("squeue", '"$real" "$@" | sed s/FAILED/OUT_OF_MEMORY/')
+    assert (
+        spawn(*on_slurm, document(tool("kill -9 $$")))
+        .result()
+        .refused("ran out of memory", "ramMin")
+    )
+
+
+@pytest.mark.parametrize(
+    ("hostname", "words"), [("hostname login", "do not share"), (":", "cannot see")]
+)
+def test_folders_that_the_nodes_cannot_see_are_explained(spawn, on_slurm, hostname, words):
+    os.mkdir("private")
+    command = shlex.join(["cwl-cuda", *on_slurm, "--tmpdir-prefix", "private/", document(tool())])
+    script = f"{hostname}; mount -t tmpfs none private; exec {command}"
+    assert (
+        spawn("--mount", "--uts", "sh", "-c", script, program="unshare")
+        .result()
+        .refused(words, "--tmpdir-prefix")
+    )
+
+
+def test_the_forms_that_slurms_versions_print():
+    nodes = "a|gpu:4\nb|gpu:a100:4(S:0-1),gpu:t4:2(S:0,2)\nc|(null)\n"
+    nodes += "d|shard:8,gpu:1g.5gb:7\ne|gpu:3090:2"
+    assert [node.gpus for node in client.parse_nodes(nodes)] == [4, 6, 0, 7, 2]
+    jobs = client.parse_jobs(
+        "CLUSTER: x\n7|PENDING|ReqNodeNotAvail, Reserved|a|b\n8_[1-2]|RUNNING|None|(null)\n"
+    )
+    assert [(job.id, job.state, job.comment) for job in jobs] == [
+        ("7", "PENDING", "a|b"),
+        ("8_[1-2]", "RUNNING", "(null)"),
+    ]
+
+
+def test_a_step_file_is_private_taken_once_and_versioned(spawn):
+    from cwl_cuda import Command
+    from cwl_cuda.request.model import Need
+
+    content = stepfile.StepFile(
+        "s", Need(), Command(argv=["true"], cwd="/"), {"machine": machine()}
+    )
+    stepfile.write_step(".", content)
+    assert os.stat("step.json").st_mode & 0o077 == 0
+    text = Path("step.json").read_text()
+    assert (stepfile.take_step(".").options, stepfile.take_step(".")) == (content.options, None)
+    write("step.json", text.replace('"version": 1', '"version": 2'))
+    spawn("-m", "cwl_cuda.backends.slurm.node", ".", program="python").result()
+    assert "version 2" in stepfile.read_outcome(".").failure

@@ -1,0 +1,51 @@
+"""Runs the CWL project's conformance suites through cwl-cuda.
+
+Only the tests that plain cwltool passes on these copies (stock-passes.txt) are run, and each must
+pass. The suites are not part of this repository: see CONTRIBUTING.md.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+VERSIONS = ("v1.0", "v1.1", "v1.2")
+BIN = Path(sys.executable).parent
+
+
+def run_suite(suite, *, parallel, every=1, jobs=2):
+    """Return how many tests ran, whether all passed, and cwltest's words."""
+    cwltest = [BIN / "cwltest", "--test", "conformance_tests.yaml"]
+    listing = subprocess.run(
+        [*cwltest, "-l"], cwd=suite, capture_output=True, text=True, check=True
+    ).stdout
+    # By number, because cwltest cannot select a suite's first test by name.
+    numbers = {name: number for number, name in re.findall(r"^\[(\d+)\] (\S+):", listing, re.M)}
+    wanted = [numbers[name] for name in (suite / "stock-passes.txt").read_text().split()][::every]
+    options = ["-n", ",".join(wanted), f"-j{jobs}", "--timeout=120", "--tool", BIN / "cwl-cuda"]
+    runner = ["--no-container", *["--parallel"] * parallel]
+    done = subprocess.run(
+        [*cwltest, *options, "--", *runner], cwd=suite, capture_output=True, text=True
+    )
+    # An unsupported feature leaves the exit code at 0, so read the last line too.
+    return len(wanted), done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", type=Path, help="the folder that holds v1.0, v1.1 and v1.2")
+    parser.add_argument("-j", "--jobs", type=int, default=2)
+    args = parser.parse_args()
+    failed = False
+    for version in VERSIONS:
+        for parallel in (False, True):
+            count, passed, log = run_suite(args.suites / version, parallel=parallel, jobs=args.jobs)
+            mode = "--parallel" if parallel else "serial"
+            print(f"{version} {mode}: {count} tests, {'all passed' if passed else log}", flush=True)
+            failed |= not passed
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
