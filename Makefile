@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+SHARED ?= ../shared
+
+.PHONY: demo test lint conformance bench bench-engines clean
+
+demo: $(VENV)/installed
+	$(BIN)/cwl-cuda devices --simulate dgx1-v100
+	mkdir -p demo-output
+	$(BIN)/cwltool --enable-ext --simulate dgx1-v100 --parallel --quiet \
+		--outdir demo-output --gpu-report demo-output/run.json examples/scatter.cwl
+	@echo
+	$(BIN)/cwl-cuda report demo-output/run.json --html demo-output/run.html
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: $(VENV)/installed-dev
+	$(BIN)/python tests/upstream_conformance.py $(SHARED)/conformance
+
+bench: $(VENV)/installed
+	for name in packing overhead sampling; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/placement.py $(SHARED)/topologies
+
+bench-engines: $(VENV)/installed
+	for name in docker_steps slurm_scatter; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+$(VENV)/installed: setup.cfg setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	touch $@
+
+clean:
+	rm -rf $(VENV) .tox build dist demo-output *.egg-info

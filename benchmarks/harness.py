@@ -1,0 +1,98 @@
+"""What the benchmarks share: documents, timed runs and printing."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent.absolute()
+BIN = Path(sys.executable).parent
+OURS = [BIN / "cwltool", "--enable-ext"]
+PLAIN = [BIN / "cwltool"]
+GPU = {"cudaVersionMin": "11.0", "cudaComputeCapability": "5.2"}
+
+
+class Cost(NamedTuple):
+    """Of one command. CPU time includes its children's."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float
+
+
+@contextmanager
+def scratch():
+    """Work in a new folder, with leases of its own."""
+    with tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        os.chdir(folder)
+        os.environ["CWL_CUDA_STATE_DIR"] = f"{folder}/state"
+        yield Path(folder)
+
+
+@contextmanager
+def engine(script):
+    """Start one of the tests' real engines, which needs root."""
+    os.environ["LAB"] = f"{Path.cwd()}/lab"
+    os.environ["PATH"] += ":/usr/sbin"
+    path = ROOT / "tests/engines" / script
+    try:
+        subprocess.run([path, "start"], check=True)
+        for word in subprocess.check_output([path, "env"], text=True).split()[1:]:
+            name, _, value = word.partition("=")
+            os.environ[name] = value
+        yield
+    finally:
+        subprocess.run([path, "stop"], check=True)
+
+
+def scatter(name, items, command, requirements=None, hints=None):
+    """Write a workflow that runs the command for each item, which is `$(inputs.item)`."""
+    tool = {
+        "class": "CommandLineTool",
+        "requirements": requirements or {},
+        "hints": hints or {},
+        "inputs": {"item": "Any"},
+        "arguments": command,
+        "outputs": {},
+    }
+    workflow = {
+        "cwlVersion": "v1.2",
+        "$namespaces": {
+            "cwltool": "http://commonwl.org/cwltool#",
+            "gpu": "https://w3id.org/cwl-cuda#",
+        },
+        "class": "Workflow",
+        "requirements": {"ScatterFeatureRequirement": {}},
+        "inputs": {"items": "Any[]"},
+        "steps": {"each": {"run": tool, "scatter": "item", "in": {"item": "items"}, "out": []}},
+        "outputs": {},
+    }
+    Path(f"{name}.cwl").write_text(json.dumps(workflow))
+    Path(f"{name}.json").write_text(json.dumps({"items": list(items)}))
+    return [f"{name}.cwl", f"{name}.json"]
+
+
+def timed(*argv):
+    with open("log", "w") as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(list(map(str, argv)), stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{argv} failed:\n{Path('log').read_text()[-3000:]}")
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+
+
+def report_steps(path="run.json"):
+    return json.loads(Path(path).read_text())["steps"]
+
+
+def show(what, value):
+    print(f"{what}: {value}", flush=True)
