@@ -58,7 +58,8 @@ def scatter(name, items, command, requirements=None, hints=None):
         "requirements": requirements or {},
         "hints": hints or {},
         "inputs": {"item": "Any"},
-        "arguments": command,
+        "baseCommand": command[0],
+        "arguments": command[1:],
         "outputs": {},
     }
     workflow = {

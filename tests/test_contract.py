@@ -43,6 +43,17 @@ def test_schema_one_record_replaces_cwltools(version):
     assert process.SCHEMA_CACHE[version][0] is process.get_schema(version)[0]
 
 
+@pytest.mark.parametrize("name", ["cwl#File", "cwl#Directory"])
+def test_schema_the_basic_types_are_the_same_in_every_version(name):
+    def shape(version):
+        fields = process.get_schema(version)[3].idx[f"https://w3id.org/cwl/{name}"]["fields"]
+        # Later versions list int beside long, which holds every int.
+        return [(field["name"], repr(field["type"]).replace("'int', ", "")) for field in fields]
+
+    assert shape("v1.0") == shape("v1.1") == shape("v1.2")
+    assert {"SCHEMA_FILE", "SCHEMA_DIR", "SCHEMA_ANY"} <= vars(process).keys()
+
+
 def test_jobs_execute_hands_its_monitor_and_these_keywords_to_job_popen(monkeypatch):
     calls = []
     monkeypatch.setattr(

@@ -1,5 +1,6 @@
 """CPU lists as Linux writes them: "0-15,32-47"."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -29,8 +30,13 @@ def bits(mask: int) -> frozenset[int]:
 
 def format_cpus(cpus: Iterable[int]) -> str:
     """Write a CPU list in its shortest form."""
+    return _format(frozenset(cpus))
+
+
+@functools.lru_cache(256)  # every step of a scatter has one of the same few sets
+def _format(cpus: frozenset[int]) -> str:
     runs: list[list[int]] = []
-    for cpu in sorted(set(cpus)):
+    for cpu in sorted(cpus):
         if runs and runs[-1][1] == cpu - 1:
             runs[-1][1] = cpu
         else:

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_FEW = 200  # ids, which are quicker to try than all processes are to list
+
 
 class _Stat(NamedTuple):
     dead: bool
@@ -65,11 +67,10 @@ def all_pids() -> list[int]:
         return []
 
 
-def pids_since(pid: int) -> list[int]:
-    """Return the ids handed out since this one, which must be no more than seconds old."""
-    newest = _read("loadavg").split()[-1:]
-    wrapped = not newest or int(newest[0]) < pid
-    return [other for other in all_pids() if wrapped or other >= pid]
+def pids_since(pid: int) -> Iterable[int]:
+    """Return at least the ids handed out since this one, which must be only seconds old."""
+    newest = int((_read("loadavg").split() or [b"0"])[-1])
+    return range(pid + 1, newest + 1) if 0 <= newest - pid < _FEW else all_pids()
 
 
 def is_alive(pid: int) -> bool:

@@ -1,6 +1,8 @@
 """The entry points: `cwl-cuda`, and `cwltool --enable-ext`."""
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -23,6 +25,7 @@ COMMANDS = {
     "doctor": "Check the driver, the engines and the site file.",
     "calibrate": "Measure which NUMA node is nearest to each GPU.",
 }
+_COLLECT_AFTER = 100_000  # new objects
 _OVERVIEW = """Run each step of a CWL workflow on the right GPUs, next to the right CPUs.
 `cwltool --enable-ext` does the same. Try it without a GPU:
 
@@ -85,6 +88,10 @@ def _help() -> argparse.ArgumentParser:
 
 
 def _reporting_errors(work: Callable[[], int]) -> int:
+    # Loading CWL's schemas makes many objects that all stay. The collector would go through them
+    # again and again, and once more at exit.
+    gc.set_threshold(_COLLECT_AFTER)
+    atexit.register(gc.freeze)
     try:
         code = work()
         sys.stdout.flush()

@@ -18,6 +18,7 @@ from cwl_cuda.leases.scheduler import Entry, Line, Scheduler
 from cwl_cuda.leases.store import Handle, Store
 
 _MAX_NAME = 500
+_BRIEF = 0.04  # seconds of waiting that are not worth a record while no other run is about
 
 
 class Broker:
@@ -164,6 +165,10 @@ class Broker:
             self.withdraw()
             return
         content = self._describe_wait(line, lines)
+        alone = not (self.outside.leases or self.outside.waits or line.held_outside)
+        if alone and time.time() - line.entries[0].since < _BRIEF:
+            self.withdraw()
+            return
         if len(gpus) < line.wanted:  # outside processes are in the way, so keeping GPUs is no use
             gpus = list(line.claim.candidates)
             content["insists"] = False

@@ -21,6 +21,8 @@ class Tenant:
         """Tell whether it may join the others, with `stray_mib` held by unleased processes."""
         if not others:
             return True
+        if not self.share and self.slots == 1:
+            return False
         everyone = [*others, self]
         booked = stray_mib + sum(tenant.vram_mib for tenant in everyone)
         welcome = all(t.share for t in everyone) or len(everyone) <= min(t.slots for t in everyone)

@@ -32,6 +32,8 @@ class Outsiders:
 
     def refresh(self, gpus: Iterable[int]) -> None:
         """Read those of these unleased GPUs whose readings are old."""
+        if not self._monitor.available:
+            return
         now = time.monotonic()
         due = [
             gpu

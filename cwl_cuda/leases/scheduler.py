@@ -74,6 +74,7 @@ class Scheduler(Generic[T]):
         self._tenants: dict[int, list[Entry[T]]] = defaultdict(list)
         self._exclusive_cpus: set[int] = set()
         self._gpus = functools.lru_cache(4096)(self._choose_gpus)
+        self._cpus = functools.lru_cache(256)(self._choose_cpus)
 
     @property
     def allowance(self) -> int:
@@ -175,7 +176,7 @@ class Scheduler(Generic[T]):
         free = [gpu for gpu in free if gpu not in promised]
         taken_cpus = view.exclusive_cpus | self._exclusive_cpus
         while gpus := self._least_loaded(claim, free, count, view):
-            cpus = choose_cpus(self.machine, gpus, claim.cpu_binding, claim.cpus, taken_cpus)
+            cpus = self._cpus(gpus, claim.cpu_binding, claim.cpus, taken_cpus)
             if cpus is not None:
                 return gpus, cpus
             free = [gpu for gpu in free if gpu not in gpus]
@@ -229,6 +230,11 @@ class Scheduler(Generic[T]):
         self, candidates: tuple[int, ...], count: int, policy: str, link_min: str | None
     ) -> tuple[int, ...] | None:
         return choose_gpus(self.machine, candidates, count, policy, link_min)
+
+    def _choose_cpus(
+        self, gpus: tuple[int, ...], binding: str, count: int, taken: frozenset[int]
+    ) -> frozenset[int] | None:
+        return choose_cpus(self.machine, gpus, binding, count, taken)
 
 
 class _View:

@@ -61,12 +61,12 @@ class Handle:
         os.close(self._writer)
         os.close(self.lock_fd)
         # Any child of the runner has a copy of the lock from its fork until its exec.
-        for pause in () if keep else (0, 0.002, 0.02):
-            time.sleep(pause)
+        for pause in () if keep else (0.002, 0.02, 0):
             found = self._folder.inspect(self._names[0], 0)
             if not (found and found[2]):
                 self._folder.remove(self._names)
                 break
+            time.sleep(pause)
         self.closed = True
 
 

@@ -15,7 +15,7 @@ from cwl_cuda.runner.task import Callback, Task
 
 # A pass over a waiting scatter costs as much as the scatter is long. While there is other work
 # to start, passes get this share of the time at most.
-_PASS_SHARE = 0.05
+_PASS_SHARE = 0.02
 
 
 class Feed:

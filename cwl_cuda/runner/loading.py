@@ -12,7 +12,7 @@ from cwl_cuda.request.dialects import kind_of
 from cwl_cuda.runner.declarations import SECTIONS, Checker, take_blocks
 from cwl_cuda.runner.errors import as_workflow_errors
 from cwl_cuda.runner.mending import Mender
-from cwl_cuda.runner.schema import free_common_words, register_schemas
+from cwl_cuda.runner.schema import free_common_words, register_schemas, reuse_basic_types
 from cwl_cuda.runner.tool import GpuTool, GpuWorkflow
 
 
@@ -36,6 +36,7 @@ def loading_context(base: LoadingContext | None = None) -> LoadingContext:
         return _MendingFetcher(make_fetcher(cache, session), mender)
 
     def construct(toolpath_object: Any, loadingContext: LoadingContext) -> Process:
+        reuse_basic_types()
         with as_workflow_errors():
             return _construct(toolpath_object, loadingContext, checker)
 

@@ -3,6 +3,7 @@
 import argparse
 import re
 from importlib.resources import files
+from typing import Any
 
 from cwltool import main, process
 
@@ -26,6 +27,18 @@ def register_schemas() -> None:
         process.use_custom_schema(version, name, _THEIR_RECORD.sub("", theirs + "\n") + ours)
     supported = process.supportedProcessRequirements
     supported.extend(name for name in CLASSES if name not in supported)
+
+
+def reuse_basic_types() -> None:
+    """Give cwltool File, Directory and Any from a schema that is loaded already.
+
+    They are the same in every CWL version, and it would load all of v1.0's for them alone.
+    """
+    if process.SCHEMA_FILE is None and process.SCHEMA_CACHE:
+        index: Any = next(iter(process.SCHEMA_CACHE.values()))[3].idx
+        process.SCHEMA_ANY = index["https://w3id.org/cwl/salad#Any"]
+        process.SCHEMA_DIR = index["https://w3id.org/cwl/cwl#Directory"]
+        process.SCHEMA_FILE = index["https://w3id.org/cwl/cwl#File"]
 
 
 def free_common_words() -> None:

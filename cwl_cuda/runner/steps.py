@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from cwl_cuda.runner.provenance import Provenance
 from cwl_cuda.runner.survey import refusal
 from cwl_cuda.runner.task import Task
 from cwl_cuda.runner.tool import Resources, settled
+from cwl_cuda.runner.workspace import name_folders
 
 _MOST_PROBES = 16  # counts under which a refused step is looked for in the cache
 
@@ -73,6 +75,7 @@ class Steps:
         self._provenance = provenance
         self._making: dict[str, Task] = {}  # by folder in the cache
         self._once = Once()
+        self._numbers = itertools.count(1)
 
     def admit(self, task: Task) -> None:
         """Queue a task, unless its result is cached or it cannot run."""
@@ -186,6 +189,7 @@ class Steps:
         resources = _resources(step, step.gpu_count)
         context = settled(task.context, lambda _: resources)
         context.name, context.cachedir = task.name, None
+        name_folders(context, next(self._numbers))
         if is_cacheable(task):
             entry = self._entry(task, step, step.gpu_count)
             if self._use(task, entry, entry.look(to_write=True)):

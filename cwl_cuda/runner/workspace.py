@@ -27,6 +27,13 @@ def workspace(context: RuntimeContext) -> Iterator[tuple[RuntimeContext, list[st
             _remove(root)
 
 
+def name_folders(context: RuntimeContext, number: int) -> None:
+    """Name a job's folders, which cwltool then makes only if it needs them."""
+    context.outdir = context.outdir or f"{context.tmp_outdir_prefix}{number}-out"
+    context.tmpdir = context.tmpdir or f"{context.tmpdir_prefix}{number}-tmp"
+    context.stagedir = context.stagedir or f"{context.tmpdir_prefix}{number}-stage"
+
+
 def _remove(root: str) -> None:
     shutil.rmtree(root, ignore_errors=True)
     if os.path.exists(root):  # a tool has made a folder read-only

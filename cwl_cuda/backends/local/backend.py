@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 import socket
@@ -47,6 +48,7 @@ class LocalBackend(Backend):
         self._sampler: Sampler | None = None
         self._host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._once = Once()
+        self._process = functools.partial(StepProcess, leaders={}, attached=self._attached)
 
     def assess(self, need: Need) -> Fit:
         """Hold a need against this host."""
@@ -89,7 +91,7 @@ class LocalBackend(Backend):
             how = engines.launch(command, Grant(fence=fence))
         if step.need.gpu:
             logger.info("[job %s] got 0 GPUs", step.name)
-        return self._outcome(StepProcess(command, how, None, attached=self._attached), step)
+        return self._outcome(self._process(command, how, None), step)
 
     def _run_on_gpus(
         self, entry: Entry[Step], request: GpuRequest, command: Command, lease: Handle
@@ -104,7 +106,7 @@ class LocalBackend(Backend):
             describe_grant(machine, indices, grant, entry.claim.cpu_binding),
             f"; with {shlex.join(added)}" if added else "",
         )
-        process = StepProcess(command, how, lease, attached=self._attached)
+        process = self._process(command, how, lease)
         meter, usage = Meter(grant.uuids, lambda: process.trace), None
         began = time.monotonic()
         if self._sampler:

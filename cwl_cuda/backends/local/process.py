@@ -34,12 +34,19 @@ class StepProcess:
     """A command in a session of its own; or, `attached`, in the caller's, with its terminal."""
 
     def __init__(
-        self, command: Command, how: Launch, lease: Handle | None, *, attached: bool = False
+        self,
+        command: Command,
+        how: Launch,
+        lease: Handle | None,
+        leaders: dict[int, float],
+        *,
+        attached: bool = False,
     ) -> None:
         self.trace = Trace()
         self._command = command
         self._lease = lease
         self._attached = attached
+        self._leaders = leaders  # when each of the run's steps began, by its first process's id
         self._container: Container | None = None
         if command.engine in engines.DETACHED:
             self._container = Container(command, f"cwl-cuda-{secrets.token_hex(8)}")
@@ -50,6 +57,7 @@ class StepProcess:
         """Return the exit code, and why the step failed if it was made to end."""
         began = time.monotonic()
         process = self._start(step)
+        self._leaders[process.pid] = began
         try:
             failure = self._watch(process, step.name, stop)
         except BaseException:
@@ -59,8 +67,10 @@ class StepProcess:
             self._end(process, grace)
         elif self._lease and not self._container and not self._attached:
             # What it left running would be on the GPUs when the next step gets them.
-            young = time.monotonic() - began < _YOUNG
-            if self.trace.members(pids_since(process.pid) if young else None):
+            suspects = None
+            if time.monotonic() - began < _YOUNG:
+                suspects = [p for p in pids_since(process.pid) if self._leaders.get(p, 0) < began]
+            if self.trace.members(suspects):
                 logger.warning("[job %s] left processes running; they are ended", step.name)
                 self._end(process, grace)
         return process.wait(), failure
