@@ -13,7 +13,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent.absolute()
 BIN = Path(sys.executable).parent
 OURS = [BIN / "cwltool", "--enable-ext"]
-PLAIN = [BIN / "cwltool"]
+PLAIN = ["env", "CWL_CUDA_DISABLE=1", *OURS]
 GPU = {"cudaVersionMin": "11.0", "cudaComputeCapability": "5.2"}
 
 

@@ -8,7 +8,5 @@ if __name__ == "__main__":
         hints = {"gpu:Placement": {"share": True, "vramMin": 3072}}
         files = scatter("small", range(16), command, {"cwltool:CUDARequirement": GPU}, hints)
         mine = timed(*OURS, "--parallel", *files).seconds
-        theirs = timed(
-            "env", "CWL_CUDA_DISABLE=1", *PLAIN, "--enable-ext", "--parallel", *files
-        ).seconds
+        theirs = timed(*PLAIN, "--parallel", *files).seconds
     show("16 sharing steps", f"{mine:.1f} s against {theirs:.1f} s: {mine / theirs:.2f}")

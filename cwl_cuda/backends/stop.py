@@ -7,6 +7,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from cwl_cuda.base import baton
+
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -34,7 +36,8 @@ class Stop:
             poller = select.poll()
             for fd in self._fds[:1] + ([] if also is None else [also]):
                 poller.register(fd, select.POLLIN)
-            poller.poll(max(seconds, 0) * 1000)
+            with baton.resting():
+                poller.poll(max(seconds, 0) * 1000)
         return self._is_set
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import logging
 import os
 import signal
 import sys
@@ -92,6 +93,7 @@ def _reporting_errors(work: Callable[[], int]) -> int:
     # again and again, and once more at exit.
     gc.set_threshold(_COLLECT_AFTER)
     atexit.register(gc.freeze)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
     try:
         code = work()
         sys.stdout.flush()

@@ -11,6 +11,7 @@ from cwltool.errors import WorkflowException
 from cwltool.process import Process
 
 from cwl_cuda.backends.base import Backend
+from cwl_cuda.base import baton
 from cwl_cuda.base.log import logger
 from cwl_cuda.runner.feed import Feed
 from cwl_cuda.runner.ledger import Ledger
@@ -74,7 +75,8 @@ class Dispatcher:
         set_intake(context, feed)
         feed.begin(process.job(job_order, on_end, context))
         try:
-            self._loop(feed, steps)
+            with baton.turn():
+                self._loop(feed, steps)
         except _Interrupted:
             pass
         finally:

@@ -17,6 +17,7 @@ from schema_salad.exceptions import ValidationException
 
 from cwl_cuda.backends.base import Backend, Step
 from cwl_cuda.backends.local.process import STOPPED
+from cwl_cuda.base import baton
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.launch.command import Command
@@ -54,7 +55,8 @@ class Running:
     def run(self) -> Running:
         """Run the job. This is the only part of a step's life outside the main thread."""
         try:
-            self.job.run(self.context, TMPDIR_LOCK)
+            with baton.turn():
+                self.job.run(self.context, TMPDIR_LOCK)
         except BaseException as error:
             self.error = error
         return self

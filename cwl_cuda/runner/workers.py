@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from cwl_cuda.base import baton
+
 T = TypeVar("T")
 
 
@@ -33,7 +35,8 @@ class Workers(Generic[T]):
         """Return what has finished, waiting so long for the first."""
         found = []
         try:
-            found.append(self._results.get(timeout=seconds))
+            with baton.resting():
+                found.append(self._results.get(timeout=seconds))
             while True:
                 found.append(self._results.get_nowait())
         except queue.Empty:
