@@ -6,6 +6,7 @@ The driver's own time for its calls is not in this figure, so their number is pr
 import subprocess
 import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
 from harness import show
@@ -50,7 +51,7 @@ if __name__ == "__main__":
     nvml = sys.modules["pynvml"] = Nvml()
     steps = [subprocess.Popen(["sleep", str(SECONDS + 1)]) for _ in range(8)]
     sampler = Sampler(Monitor(simulated=False))
-    meters = [Meter([str(step.pid)], lambda pid=step.pid: Trace(pid)) for step in steps]
+    meters = [Meter([str(step.pid)], partial(Trace.of, step.pid, None)) for step in steps]
     for meter in meters:
         sampler.begin(meter)
     busy = share_of_a_core()

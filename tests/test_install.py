@@ -185,5 +185,12 @@ def test_help_and_mistakes(cli):
     assert cli("--backend", "cloud", document(tool())).refused("local, slurm")
 
 
+@pytest.mark.parametrize("argv", [EXAMPLE, ("plan", *EXAMPLE), ("devices", *EXAMPLE[:2])])
+def test_an_ascii_locale(spawn, monkeypatch, argv):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = spawn(*argv).result()
+    assert result.code == 0 and "GPU" in result.out
+
+
 def test_every_public_name_loads():
     assert all(getattr(cwl_cuda, name).__name__ == name for name in cwl_cuda.__all__)

@@ -204,6 +204,11 @@ def test_cores_ram_scratch_and_ties(cli, asked, options, right):
     )
 
 
+def test_a_missing_price_is_warned_of(cli):
+    entry, result = planned(cli, {"paid": kind(1), "forgotten": kind(None)}, {})
+    assert entry["instance_type"] == "forgotten" and "no Price is given for forgotten" in result.err
+
+
 def test_an_image_counts_twice(cli):
     image = {"DockerRequirement": {"dockerImageId": write("tool.sif", "x" * 2**20)}}
     for tmpdir, right in ((1022, "small"), (1023, "disk")):

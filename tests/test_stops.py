@@ -115,6 +115,13 @@ def test_outputs_that_were_made_survive_a_later_failure(cli):
     assert result.code == 1 and Path(result.partial["good"]["path"]).read_text() == "kept\n"
 
 
+def test_outputs_that_cannot_be_moved_are_kept(cli):
+    Path("a-file").touch()
+    path = document(tool("echo kept") | {"outputs": {"out": "stdout"}})
+    assert cli(*temporary(), "--outdir", "a-file/below", path).refused("are kept under")
+    assert [file.read_text() for file in Path("tmp").rglob("out.txt")] == ["kept\n"]
+
+
 def test_leave_tmpdir_leaves_them(cli):
     path = cli(
         "--leave-tmpdir", *temporary(), document(tool('touch "$TMPDIR/x"; echo "$TMPDIR/x"'))

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import io
 import logging
 import os
 import signal
@@ -94,6 +95,8 @@ def _reporting_errors(work: Callable[[], int]) -> int:
     gc.set_threshold(_COLLECT_AFTER)
     atexit.register(gc.freeze)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # or cwltool wraps it to that end, and closes it
     try:
         code = work()
         sys.stdout.flush()

@@ -130,7 +130,7 @@ def machine_as_json(machine: Machine) -> dict[str, Any]:
             parts = (part for part in machine.gpus if part.parent == gpu.index)
             entry["mig"] = [{key: getattr(part, key) for key in _MIG} for part in parts]
         gpus.append(entry)
-    nodes = {str(node): format_cpus(cpus) for node, cpus in machine.layout.nodes.items()}
+    nodes = {str(node): format_cpus(cpus) for node, cpus in sorted(machine.layout.nodes.items())}
     return {
         "version": VERSION,
         "cuda_version": text(machine.cuda_version),

@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from cwl_cuda.base.log import Once
+from cwl_cuda.base.processes import is_alive
 from cwl_cuda.hardware.machine import Machine
 from cwl_cuda.hardware.masks import keep_only
 from cwl_cuda.leases import records
@@ -77,10 +78,13 @@ class Store:
         self.folder = StateFolder()
         self.realm = "real"
         if machine.simulated:
-            self.realm = "sim" + _key(repr([(g.uuid, g.name) for g in machine.gpus]))
+            self.realm = "sim" + _key(
+                repr((machine.links, [(g.uuid, g.name, g.memory_mib) for g in machine.gpus]))
+            )
         self._keys = [_key(gpu.uuid) for gpu in machine.gpus]
         self._indices = {key: index for index, key in enumerate(self._keys)}
         self._ended: set[str] = set()
+        self._survivors: dict[str, set[int]] = {}  # of killed runs, to spare a search at each look
         self._once = Once()
 
     def enter_lease(self, machine: Machine) -> Machine:
@@ -131,7 +135,7 @@ class Store:
             keys = (name.split(".")[2] for name in own_names)
             gpus = frozenset(self._indices[key] for key in keys if key in self._indices)
             record = records.decode(data, token, gpus, info.st_uid, info.st_mtime)
-            if locked or (kind == "lease" and _lives_on(record, f"{realm}.{token}")):
+            if locked or (kind == "lease" and self._lives_on(record, f"{realm}.{token}")):
                 if kind == "lease" or time.time() - info.st_mtime < _SILENCE:
                     living.append(record)
             else:
@@ -152,14 +156,17 @@ class Store:
             )
         return record
 
+    def _lives_on(self, lease: Record, lease_id: str) -> bool:
+        if not any(map(is_alive, self._survivors.get(lease_id, ()))):
+            trace = replace(lease.trace, marker=f"{LEASE_VARIABLE}={lease_id}")
+            self._survivors[lease_id] = (
+                trace.members() if lease.since > psutil.boot_time() else set()
+            )
+        return bool(self._survivors[lease_id])
+
     def close(self) -> None:
         """Let go of the folder."""
         self.folder.close()
-
-
-def _lives_on(lease: Record, lease_id: str) -> bool:
-    trace = replace(lease.trace, marker=f"{LEASE_VARIABLE}={lease_id}")
-    return lease.since > psutil.boot_time() and bool(trace.members())
 
 
 def _key(text: str) -> str:

@@ -28,13 +28,18 @@ def load_menu(source: str) -> tuple[InstanceType, ...]:
     name = re.sub(r"(?<=//)[^/]*@|\?.*", "", source) if is_url else source  # without credentials
     text = decode(_download(source, name), name, _WHAT) if is_url else read_text(source, _WHAT)
     found = _find_types(parse_yaml(text, name))
-    types = []
-    for key, node in found.mapping().items():
+    entries, types = found.mapping(), []
+    for key, node in entries.items():
         try:
             if key != "SAMPLE":  # the placeholder in Arvados' default configuration
                 types.append(_read_type(key, node))
         except _MalformedVersionError as error:
             logger.warning("The instance type %s is skipped: %s", key, error)
+    unpriced = [kind.name for kind in types if "Price" not in entries[kind.name].mapping()]
+    if 0 < len(unpriced) < len(types):
+        logger.warning(
+            "%s: no Price is given for %s, so it counts as free.", name, ", ".join(unpriced)
+        )
     if not types:
         raise found.error("there is no usable instance type. Add one.")
     return tuple(types)

@@ -25,7 +25,7 @@ from cwl_cuda.runner.errors import as_workflow_errors
 from cwl_cuda.runner.ledger import Ledger
 from cwl_cuda.runner.needs import Needs
 from cwl_cuda.runner.survey import adopt_job_requirements, check_before_run, warn_of_idle_placements
-from cwl_cuda.runner.workspace import workspace
+from cwl_cuda.runner.workspace import Workspace
 
 _LONG_LIST = 100
 
@@ -57,13 +57,23 @@ class GpuExecutor(JobExecutor):
         with as_workflow_errors():
             job_order = adopt_job_requirements(process, _unwrap_long_lists(job_order_object))
             warn_of_idle_placements(process)
-            with workspace(runtime_context) as (context, self._folders):
+            with Workspace(runtime_context) as workspace:
+                context, self._folders = workspace.context, workspace.roots
                 if context.validate_only:
                     return SingleJobExecutor().execute(process, job_order, context, logger)
                 # Whatever is in there may be moved to --outdir. cwltool would list each job's
                 # folder, and go through that list for every output.
                 self.output_dirs = {self._folders[0] + os.sep}
-                return super().execute(process, job_order, context, logger)
+                try:
+                    return super().execute(process, job_order, context, logger)
+                except OSError as error:
+                    if not self.final_output:
+                        raise
+                    workspace.keep = True
+                    raise CwlCudaError(
+                        f"the outputs could not be moved to {context.outdir}: {error}\n"
+                        f"They are kept under {self._folders[0]}."
+                    ) from error
 
     def run_jobs(
         self,
@@ -88,6 +98,9 @@ class GpuExecutor(JobExecutor):
                     check_before_run(process, needs, backend, context)
                     backend.open([*self._folders, *filter(None, [context.cachedir])])
                     dispatcher.run(process, job_order_object, self.output_callback, context)
+            except Exception:
+                if not dispatcher.signal:  # else it is only the noise of being interrupted
+                    raise
             finally:
                 status = self.final_status[0] if self.final_status else "permanentFail"
                 try:

@@ -4,26 +4,30 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
 
 from cwltool.context import RuntimeContext
 
 
-@contextlib.contextmanager
-def workspace(context: RuntimeContext) -> Iterator[tuple[RuntimeContext, list[str]]]:
-    """Yield a copy of the context with its prefixes inside new folders, and those folders."""
-    context = context.copy()
-    roots: dict[str, str] = {}
-    try:
+class Workspace:
+    """A copy of a context whose prefixes lie inside new folders, the `roots`."""
+
+    def __init__(self, context: RuntimeContext) -> None:
+        self.context = context.copy()
+        self.keep = not context.rm_tmpdir
+        roots: dict[str, str] = {}
         for name in ("tmp_outdir_prefix", "tmpdir_prefix"):
             prefix = getattr(context, name)
             if prefix not in roots:
                 folder, stem = os.path.split(prefix)
                 roots[prefix] = os.path.realpath(tempfile.mkdtemp(prefix=stem, dir=folder))
-            setattr(context, name, roots[prefix] + os.sep)
-        yield context, list(roots.values())
-    finally:
-        for root in roots.values() if context.rm_tmpdir else ():
+            setattr(self.context, name, roots[prefix] + os.sep)
+        self.roots = list(roots.values())  # the one for outputs is first
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for root in () if self.keep else self.roots:
             _remove(root)
 
 
