@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -180,6 +181,7 @@ def test_help_and_mistakes(cli):
             for option in ("--machine", "--simulate", "--gpu-config")
         )
     assert cli("devcies").refused("Did you mean devices?")
+    assert cli("--disable-ga4gh-tool-registry", "absent.cwl").refused("Not found", "absent.cwl")
     assert cli("--parallel").refused("document is required")
     assert cli("--steps-per-gpu", "0", "a.cwl").refused("--steps-per-gpu")
     assert cli("--backend", "cloud", document(tool())).refused("local, slurm")
@@ -190,6 +192,20 @@ def test_an_ascii_locale(spawn, monkeypatch, argv):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     result = spawn(*argv).result()
     assert result.code == 0 and "GPU" in result.out
+
+
+def test_the_manuals_python_examples_run(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+    placed, ran = (check(BIN / "python", "-c", block) for block in blocks)
+    assert placed.startswith("(1, 2) ('GPU-sim-1', 'GPU-sim-2')") and "b: GPUs GPU-sim-" in ran
+
+
+def test_the_manual_lists_every_option():
+    from cwl_cuda.base.settings import OPTIONS, spelled
+
+    manual = (ROOT / "docs/options.md").read_text()
+    assert [name for name in OPTIONS if f"`--{spelled(name)}" not in manual] == []
 
 
 def test_every_public_name_loads():

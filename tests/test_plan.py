@@ -107,6 +107,13 @@ def test_every_step_is_listed_and_none_is_run(cli, journal):
     )
 
 
+def test_steps_are_in_the_documents_order(cli):
+    steps = cli("plan", "--json", "--simulate", "dgx-a100", EXAMPLES / "cpu-then-gpu.cwl").json[
+        "steps"
+    ]
+    assert [entry["step"] for entry in steps] == ["prepare", "compute"]
+
+
 def test_require_gpus_changes_the_exit_code(cli):
     argv = ("--simulate", machine(), document(tool(hints=gpus(9))))
     assert (cli("plan", *argv).code, cli("plan", "--require-gpus", *argv).code) == (0, 1)

@@ -165,7 +165,9 @@ def test_the_topology_is_discovered_once_and_only_for_gpu_steps(cli, nvml):
         cli("--parallel", document(workflow(each=step(tool(requirements=gpus()), range(6))))).code
         == 0
     )
-    assert nvml.calls.count("nvmlDeviceGetTopologyCommonAncestor") == 1
+    assert (
+        nvml.calls.count("nvmlInit") == nvml.calls.count("nvmlDeviceGetTopologyCommonAncestor") == 1
+    )
 
 
 def test_a_last_step_that_cannot_fit_stops_the_first(cli, journal):

@@ -1,6 +1,7 @@
 """Getting the machine that a command works with."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from cwl_cuda.base.errors import CwlCudaError, suggest
@@ -46,7 +47,7 @@ def discover() -> Machine:
     return require_driver(open_machine(replace(Settings.load(), machine=None, simulate=None)))
 
 
-def open_machine(settings: Settings) -> Machine:
+def open_machine(settings: Settings, open_nvml: Callable[[], Nvml] = Nvml) -> Machine:
     """Return the machine that the settings name. Without a driver it has a `problem`."""
     if settings.simulate:
         machine = replace(load_machine(settings.simulate), simulated=True)
@@ -62,7 +63,7 @@ def open_machine(settings: Settings) -> Machine:
         machine = replace(parse_machine_file(text, settings.machine), layout=Sysfs().layout())
     else:
         try:
-            machine = read_host(Nvml(), Sysfs())
+            machine = read_host(open_nvml(), Sysfs())
         except CwlCudaError as error:
             return Machine(problem=str(error), layout=Sysfs().layout())
     return apply_masks(apply_overrides(machine, settings.overrides), os.environ)

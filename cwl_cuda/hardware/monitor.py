@@ -58,10 +58,10 @@ class Reading:
 class Monitor:
     """Reads GPUs by UUID. Without a driver, and on a simulated machine, it knows nothing."""
 
-    def __init__(self, simulated: bool) -> None:
+    def __init__(self, simulated: bool, open_nvml: Callable[[], Nvml] = Nvml) -> None:
         self._handles: dict[str, Any] = {}
         self._stuck: dict[str, threading.Thread] = {}
-        self._nvml = None if simulated else self._bounded("open", Nvml, 10 * _PATIENCE)
+        self._nvml = None if simulated else self._bounded("open", open_nvml, 10 * _PATIENCE)
 
     @property
     def available(self) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cwl_cuda.base.cpulist import format_cpus
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+from cwl_cuda.hardware.masks import VISIBLE
 
 
 @dataclass(frozen=True, kw_only=True)

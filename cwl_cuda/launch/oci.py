@@ -1,7 +1,8 @@
 """The flags that Docker and Podman share."""
 
 from cwl_cuda.base.cpulist import format_cpus
-from cwl_cuda.launch.command import VISIBLE, Command, Grant
+from cwl_cuda.hardware.masks import VISIBLE
+from cwl_cuda.launch.command import Command, Grant
 
 SHM_GIB_PER_GPU = 2  # NCCL and PyTorch fail in the default 64 MiB
 

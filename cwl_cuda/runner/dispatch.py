@@ -24,6 +24,7 @@ from cwl_cuda.usage.live import LiveView, Progress, on_terminal
 
 _POLL = 0.05  # seconds between looks at the host while a step waits
 _IDLE = 0.25
+_BREATH = 0.001  # between bursts of work, for the steps' threads to get their turn
 _SLICE = 0.02  # of admitting, before steps get their turn to start
 _STRAGGLERS = 1.0  # for steps without a process to notice a stop
 
@@ -99,7 +100,8 @@ class Dispatcher:
                 self._draw(feed, steps)
                 eager = feed.arrivals or self._wants_more(feed, steps)
                 polling = steps.waiting or steps.parked or feed.stale
-                self._collect(steps, 0 if eager else _POLL if polling else _IDLE)
+                pause = _BREATH * bool(self._running) if eager else _POLL if polling else _IDLE
+                self._collect(steps, pause)
             elif not (feed.stale or feed.deliver_failures()):
                 if feed.ended or stuck:
                     if not (feed.ended or self._ledger.failed):

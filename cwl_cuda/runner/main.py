@@ -13,6 +13,7 @@ import psutil
 from cwltool.argparser import arg_parser
 from cwltool.context import LoadingContext
 from cwltool.executors import JobExecutor
+from schema_salad.exceptions import ValidationException
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logging_to_stderr
@@ -62,6 +63,8 @@ def run_cwltool(
             input_required=input_required,
             stderr=sys.stderr,
         )
+    except ValidationException as error:  # a document that is not found gets past cwltool
+        raise CwlCudaError(f"{error}. Check the document's path.") from error
     except (KeyboardInterrupt, SystemExit):
         # The steps have ended. What is left is cwltool's own, such as an image being pulled.
         for child in psutil.Process().children(recursive=True):

@@ -32,8 +32,11 @@ class Site:
 def sites(process: Process, name: str = "", conditional: bool = False) -> Iterator[Site]:
     """Yield the processes that are not workflows, in the document's order."""
     if isinstance(process, Workflow):
-        order = [step["id"] for step in process.tool["steps"]]
-        for step in sorted(process.steps, key=lambda step: order.index(step.id)):
+        # cwltool shuffles the steps, and Schema Salad sorts those in a mapping by name.
+        places = {
+            step["id"]: (step.lc.line or 0, step.lc.col or 0) for step in process.tool["steps"]
+        }
+        for step in sorted(process.steps, key=lambda step: (places[step.id], step.id)):
             path = f"{name}/{shortname(step.id)}".lstrip("/")
             yield from sites(step.embedded_tool, path, conditional or "when" in step.tool)
     elif generator := getattr(process, "embedded_tool", None):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from cwl_cuda.hardware.load import open_machine
 from cwl_cuda.hardware.machine import Machine
 from cwl_cuda.hardware.masks import keep_only
 from cwl_cuda.hardware.monitor import Monitor
+from cwl_cuda.hardware.nvml import Nvml
 from cwl_cuda.leases.broker import Broker
 from cwl_cuda.leases.claims import Claim, Outside, Tenant
 from cwl_cuda.leases.scheduler import Entry, Line, Scheduler
@@ -35,6 +37,7 @@ class Admission:
         self.broker: Broker | None = None
         self._settings = settings
         self._once = Once()
+        self._open_nvml = functools.cache(Nvml)
         # A described machine is read at once, so that a mistake in its file is never overlooked.
         self._opened = bool(settings.machine or settings.simulate)
         machine = open_machine(settings) if self._opened else Machine()
@@ -78,9 +81,9 @@ class Admission:
     def _open(self) -> None:
         if not self._opened:
             self._opened = True
-            self.scheduler.machine = open_machine(self._settings)
+            self.scheduler.machine = open_machine(self._settings, self._open_nvml)
         if self.machine.pool and not self.broker:
-            self.monitor = Monitor(self.machine.simulated)
+            self.monitor = Monitor(self.machine.simulated, self._open_nvml)
             fraction = self._settings.gpu_busy_fraction
             self.broker = Broker(self.scheduler, self.machine, self.monitor, fraction)
 

@@ -11,7 +11,8 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, plural
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.hardware.machine import Gpu, Machine
-from cwl_cuda.launch.command import VISIBLE, Command, Grant
+from cwl_cuda.hardware.masks import VISIBLE
+from cwl_cuda.launch.command import Command, Grant
 from cwl_cuda.launch.engines import DETACHED
 from cwl_cuda.leases import folder
 from cwl_cuda.leases.store import LEASE_VARIABLE, Handle
