@@ -137,6 +137,21 @@ def test_large_machines_are_exact_by_symmetry_or_say_that_they_are_not(cli):
     assert "bounded search" in cli("place", "--simulate", path, "-n", 6).out
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_growing_a_set_is_exact_where_all_links_are_alike(seed):
+    chance = random.Random(seed)
+    homes = [chance.randrange(7) for _ in range(22)]
+    each, free = made_up(22, lambda a, b: "NV18", homes.__getitem__), chance.sample(range(22), 18)
+    busy = [homes[n] for n in range(22) if n not in free]
+    rules = {
+        "pack": lambda c: len({homes[n] for n in c}),
+        "spread": lambda c: (-len({homes[n] for n in c}), sum(busy.count(homes[n]) for n in c)),
+    }
+    for (policy, rule), count in itertools.product(rules.items(), (1, 3, 4, 15)):
+        chosen = place(each, count, free=free, policy=policy).indices
+        assert rule(chosen) == min(map(rule, itertools.combinations(free, count)))
+
+
 def test_unknown_links_mean_first_free_with_a_warning(cli):
     result = cli("place", "--simulate", machine(6), "-n", 2, "--busy", 0, "--json")
     assert (result.json["indices"], result.json["weakest_link"], result.warnings) == (

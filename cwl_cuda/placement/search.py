@@ -29,12 +29,14 @@ class Search:
 
     def is_exact(self, bias: Sequence[int] | None = None) -> bool:
         """Tell whether `best` proves its answer."""
-        return len(self.levels) == 1 or self._is_small(self._twins(bias or [0] * len(self.indices)))
+        return len(self.levels) == 1 or self._can_try_all(
+            self._twins(bias or [0] * len(self.indices))
+        )
 
     def best(self, score: Score, bias: Sequence[int], *, strongest: bool) -> list[int]:
         """Return the set with the lowest score; if `strongest`, among the best weakest links."""
         twins = self._twins(bias)
-        if self._is_small(twins):
+        if self._can_try_all(twins):
             floors = self.levels if strongest else [0]
             found = next(filter(None, (self._try_all(score, bias, twins, f) for f in floors)))
         else:
@@ -58,9 +60,11 @@ class Search:
                 classes.append(gpu)
         return classes
 
-    def _is_small(self, twins: list[int]) -> bool:
+    def _can_try_all(self, twins: list[int]) -> bool:
         if len(twins) <= ALWAYS_EXACT:
             return True
+        if len(self.levels) == 1:
+            return False  # growing a set is as exact there, and quicker
         ways = [1] + [0] * self.count  # to take so many GPUs from the classes so far
         for size in Counter(twins).values():
             ways = [sum(ways[max(0, total - size) : total + 1]) for total in range(len(ways))]
