@@ -27,27 +27,27 @@ $graph:
         One compute capability is a minimum. A list is the exact set allowed,
         even a list of one.
     cudaDeviceCountMin:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: |
         The fewest GPUs: a whole number. It defaults to `cudaDeviceCountMax`,
         then to 1. 0 alone means no GPU; 0 with a higher maximum means GPUs if
         there are any.
     cudaDeviceCountMax:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: |
         The most GPUs. It defaults to `cudaDeviceCountMin`. The step reads its
         count from `$(runtime.cudaDeviceCount)`.
     cudaVram:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: The least memory of each GPU, in MiB. Arvados defines this field.
     cudaComputeCapabilityMin:
       type: ["null", string, int, double, {type: array, items: [string, int, double]}]
       doc: The name of `cudaComputeCapability` in early 2022.
     deviceCountMin:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: The name of `cudaDeviceCountMin` in early 2022. It defaults to 1.
     deviceCountMax:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: The name of `cudaDeviceCountMax` in early 2022.
     minCUDADriverVersion:
       type: ["null", string, int, double]
@@ -56,15 +56,15 @@ $graph:
       type: ["null", string, int, double, {type: array, items: [string, int, double]}]
       doc: Arvados' name of `cudaComputeCapability` in 2021.
     minDeviceCount:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: Arvados' name of `cudaDeviceCountMin` in 2021. It defaults to 1.
     maxDeviceCount:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: Arvados' name of `cudaDeviceCountMax` in 2021.
 
 - name: "http://commonwl.org/cwltool#CUDARequirement"
   type: record
-  extends: [cwl:ProcessRequirement, "http://commonwl.org/cwltool#CUDAFields"]
+  extends: ["cwl:ProcessRequirement", "http://commonwl.org/cwltool#CUDAFields"]
   inVocab: false
   doc: |
     Asks for NVIDIA GPUs. A requirement that cannot be met is refused. A hint
@@ -77,7 +77,7 @@ $graph:
 
 - name: "http://arvados.org/cwl#CUDARequirement"
   type: record
-  extends: [cwl:ProcessRequirement, "http://commonwl.org/cwltool#CUDAFields"]
+  extends: ["cwl:ProcessRequirement", "http://commonwl.org/cwltool#CUDAFields"]
   inVocab: false
   doc: The same request, under the class that Arvados used until early 2022.
   fields:

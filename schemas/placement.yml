@@ -23,10 +23,10 @@ $graph:
         bandwidth to the host, and `first` the first free. A plugin may add
         other names.
     vramMin:
-      type: ["null", int, double, string, cwl:Expression]
+      type: ["null", int, double, string, "cwl:Expression"]
       doc: The least memory of each GPU, in MiB. A sharing step books this much.
     share:
-      type: ["null", boolean, string, cwl:Expression]
+      type: ["null", boolean, string, "cwl:Expression"]
       doc: |
         True lets the step sit beside other sharing steps while their `vramMin`
         fit. Memory is booked, not enforced. False keeps it alone, whatever the

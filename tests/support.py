@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import sys
 import time
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ PAIRS = [
     ["SOC", "SOC", "PHB", "X"],
 ]
 CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+javascript = pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")
 two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs to bind to")
 
 

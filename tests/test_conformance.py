@@ -3,11 +3,12 @@
 import subprocess
 
 import pytest
-from support import BIN, TESTS, VERSIONS, shared
+from support import BIN, TESTS, VERSIONS, javascript, shared
 from upstream_conformance import run_suite
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@javascript
 def test_our_suite_passes_through_cwltest(version):
     options = ["--test", "conformance_tests.yaml", "--tags", version.replace(".", "_"), "-j2"]
     argv = [BIN / "cwltest", *options, "--tool", "cwl-cuda", "--", "--simulate", "dgx-a100"]
@@ -18,6 +19,7 @@ def test_our_suite_passes_through_cwltest(version):
 
 @pytest.mark.parametrize(("parallel", "every"), [(False, 29), (True, 23)])
 @pytest.mark.parametrize("version", VERSIONS)
+@javascript
 def test_a_sample_of_the_cwl_projects_suite_passes(version, parallel, every):
     count, passed, log = run_suite(shared("conformance") / version, parallel=parallel, every=every)
     assert passed and count > 5, log

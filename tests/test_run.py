@@ -16,6 +16,7 @@ from support import (
     document,
     gpus,
     host_machine,
+    javascript,
     machine,
     step,
     tool,
@@ -352,6 +353,7 @@ def test_a_gpu_comes_back_however_its_step_fails(cli, journal, broken):
     assert (result.code, journal.started, os.listdir("state")) == (1, ["0", "1"], [])
 
 
+@javascript
 def test_a_gpu_is_free_while_its_step_collects_outputs(spawn, journal):
     slow = tool(journal.script(), gpus())
     slow["requirements"]["InlineJavascriptRequirement"] = {}
@@ -362,6 +364,7 @@ def test_a_gpu_is_free_while_its_step_collects_outputs(spawn, journal):
     assert run.poll() is None
 
 
+@javascript
 def test_loops_and_scattered_subworkflows_run_in_parallel(cli, journal):
     inner = workflow(one=step(tool(journal.script(journal.barrier(4)), gpus())))
     inner |= {"inputs": {"n": "Any"}, "outputs": {"out": inner["outputs"]["one_"]}}

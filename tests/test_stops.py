@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import alive, document, gpus, machine, step, tool, until, workflow
+from support import alive, document, gpus, javascript, machine, step, tool, until, workflow
 
 GONE_WITHIN = 5  # seconds, as the documentation promises
 
@@ -71,6 +71,7 @@ def test_a_signal_ends_every_process_and_removes_the_folders(spawn, program, num
     )
 
 
+@javascript
 def test_a_signal_breaks_into_a_long_expression(spawn):
     process = {
         "class": "ExpressionTool",
