@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -192,6 +193,13 @@ def test_an_expression_is_checked_when_its_step_is_ready(cli, journal):
     each = step(tool(journal.script(), gpus("$(inputs.n)")), [2, 9])
     assert cli("--simulate", machine(), document(workflow(each=each))).refused("9 GPUs")
     assert journal.started == ["2"]
+
+
+def test_a_long_steps_memory_is_logged_with_its_childrens(cli):
+    script = (
+        f"{sys.executable} -c 'import time; held = b\"x\" * 200 * 2**20; time.sleep(2.5)'; true"
+    )
+    assert int(re.search(r"Max memory used: (\d+)MiB", cli(document(tool(script))).err)[1]) >= 200
 
 
 def test_parallel_max_is_a_budget_of_cores(cli, journal):

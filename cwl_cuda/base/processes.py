@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -77,6 +78,18 @@ def is_alive(pid: int) -> bool:
     """Tell whether the process exists and is not a zombie."""
     stat = _stat(pid)
     return stat is not None and not stat.dead
+
+
+def resident_bytes(pid: int) -> int:
+    """Return the RAM of a process and its descendants, without looking at any other process."""
+    total, pending = 0, [pid]
+    while pending:
+        pid = pending.pop()
+        total += int((_read(f"{pid}/statm").split()[1:] or [b"0"])[0]) * os.sysconf("SC_PAGESIZE")
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                pending += map(int, _read(f"{pid}/task/{thread}/children").split())
+    return total
 
 
 def name_of(pid: int) -> str | None:

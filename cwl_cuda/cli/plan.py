@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cwl_cuda.backends.base import Fit, load_backend
 from cwl_cuda.backends.menu_fit import fit_menu
 from cwl_cuda.base.log import logging_to_stderr, printable
-from cwl_cuda.base.settings import OPTIONS, spelled
+from cwl_cuda.base.settings import OPTIONS, Settings, spelled
 from cwl_cuda.base.values import MIB
 from cwl_cuda.cli.options import add_options, settings_of
 from cwl_cuda.cli.output import print_json, print_table
@@ -32,27 +32,25 @@ def main(argv: list[str]) -> int:
     code = run_cwltool(args, argv, planner, input_required=False)
     if code or planner.steps is None:
         return code
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(logging_to_stderr(args.debug))
-        if settings.instance_types:
-            menu = load_menu(settings.instance_types)
-            assess: Assess = lambda need: fit_menu(menu, need, settings)  # noqa: E731
-        else:
-            backend = load_backend(settings, parallel=args.parallel, max_cores=args.parallel_max)
-            stack.callback(backend.close)
-            assess = lambda need: (backend.assess(need), None)  # noqa: E731
-        sizes_count = bool(settings.instance_types or args.parallel)
-        entries = [
-            _entry(
-                step, assess, args.constraints_format, sizes_count, bool(settings.instance_types)
-            )
-            for step in planner.steps
-        ]
+    with logging_to_stderr(args.debug), _assessor(settings, args) as assess:
+        entries = [_entry(step, assess, args, settings) for step in planner.steps]
     if args.json:
         print_json({"steps": entries})
     else:
         _print(entries, bool(settings.instance_types))
     return int(any(entry["fits"] is False and entry["required"] for entry in entries))
+
+
+@contextlib.contextmanager
+def _assessor(settings: Settings, args: argparse.Namespace) -> Iterator[Assess]:
+    """Yield what holds a need against the menu, or else against the back end."""
+    if settings.instance_types:
+        menu = load_menu(settings.instance_types)
+        yield lambda need: fit_menu(menu, need, settings)
+        return
+    backend = load_backend(settings, parallel=args.parallel, max_cores=args.parallel_max)
+    with contextlib.closing(backend):
+        yield lambda need: (backend.assess(need), None)
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
@@ -84,15 +82,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _entry(
-    step: PlannedStep, assess: Assess, form: str, sizes_count: bool, menu: bool
+    step: PlannedStep, assess: Assess, args: argparse.Namespace, settings: Settings
 ) -> dict[str, Any]:
-    need = step.need or Need(cores_min=0)
+    need, menu = step.need or Need(cores_min=0), settings.instance_types
     fit, kind = assess(need) if step.need else (Fit(), None)
-    undecided = need.unknown - _NO_BEARING - (set() if sizes_count else _SIZES)
+    undecided = need.unknown - _NO_BEARING - (set() if menu or args.parallel else _SIZES)
     fits = False if fit.problem else None if undecided else True
     entry: dict[str, Any] = {
         "step": step.name,
-        "runtime_constraints": runtime_constraints(need, form),
+        "runtime_constraints": runtime_constraints(need, args.constraints_format),
         "fits": fits,
         "reason": fit.problem,
         "request": _request(need) if step.need else "none: it runs inside the runner",
@@ -122,7 +120,9 @@ def _print(entries: list[dict[str, Any]], menu: bool) -> None:
     rows = []
     for entry in entries:
         cores, ram = (entry["runtime_constraints"][key] for key in ("vcpus", "ram"))
-        hint = not entry["required"] and "GPU" in entry["request"].replace("no GPU", "")
+        hint = not entry["required"] and bool(
+            entry["runtime_constraints"].keys() - {"vcpus", "ram"}
+        )
         row = [
             entry["step"] + " (conditional)" * entry["conditional"],
             "unknown" if cores is None else str(cores),

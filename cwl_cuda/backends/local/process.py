@@ -14,13 +14,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any
 
-import psutil
-
 from cwl_cuda.backends.base import Step
 from cwl_cuda.backends.local.container import Container
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.log import logger
-from cwl_cuda.base.processes import Trace, is_alive, pids_since
+from cwl_cuda.base.processes import Trace, is_alive, pids_since, resident_bytes
 from cwl_cuda.base.values import MIB
 from cwl_cuda.launch import engines
 from cwl_cuda.launch.command import Command, Launch
@@ -128,7 +126,7 @@ class StepProcess:
                 if limit and now - began >= limit:
                     return f"it exceeded its time limit of {limit} seconds"
                 if now - measured >= 1 and not (self._container or self._attached):
-                    measured, peak = now, max(peak, _resident_mib(process.pid))
+                    measured, peak = now, max(peak, resident_bytes(process.pid) // MIB)
                 pause = 0.02 if exited is None or self._awaits_container() else 1.0
                 stop.wait(min(pause, began + limit - now) if limit else pause, exited)
         if peak:
@@ -220,11 +218,3 @@ def _exit_signal(pid: int) -> Iterator[int | None]:
         yield fd
     finally:
         os.close(fd)
-
-
-def _resident_mib(pid: int) -> int:
-    try:
-        root = psutil.Process(pid)
-        return sum(p.memory_info().rss for p in (root, *root.children(recursive=True))) // MIB
-    except psutil.Error:
-        return 0
