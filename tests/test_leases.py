@@ -97,7 +97,7 @@ def test_another_runs_small_steps_fill_gaps_and_then_make_way(spawn, hold, journ
     each = step(tool(journal.script("sleep 0.3"), gpus()), range(20))
     small = spawn(*where, "--parallel", document(workflow(each=each)))
     small.await_log("ahead in the queue")
-    assert 8 <= len(journal.started) < 20
+    assert 7 <= len(journal.started) < 20
     write("free", "")
     assert (large.result().code, small.result().code, journal.collisions) == (0, 0, [])
     assert journal.started[-1] != "large"

@@ -87,7 +87,8 @@ def test_sharers_are_told_apart_by_their_processes(cli, nvml):
     assert [
         (u["peak_memory_mib"], u["memory_scope"], u["energy_scope"]) for u in usages().values()
     ] == [(1000, "process", "card"), (3000, "process", "card")]
-    assert all(usage["mean_utilization"] <= 30 for usage in usages().values())
+    assert [usage["utilization_scope"] for usage in usages().values()] == ["process"] * 2
+    assert all(15 < usage["mean_utilization"] < 45 for usage in usages().values())  # not the 60
 
 
 @pytest.mark.parametrize(

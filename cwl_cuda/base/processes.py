@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_KERNEL_THREAD = 0x200000  # among a process's flags
 _FEW = 200  # ids, which are quicker to try than all processes are to list
 
 
@@ -16,6 +18,7 @@ class _Stat(NamedTuple):
     parent: int
     session: int
     born: int
+    kernel: bool
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,16 @@ class Trace:
         reused = self.leader in stats and stats[self.leader].born != self.born
         leader = None if reused else self.leader
         found = {
-            pid for pid, stat in stats.items() if leader in (pid, stat.session) or self._marks(pid)
+            pid
+            for pid, stat in stats.items()
+            if leader in (pid, stat.session) or (not stat.kernel and self._marks(pid))
         }
         while children := {p for p, stat in stats.items() if stat.parent in found} - found:
             found |= children
         return found
 
     def _marks(self, pid: int) -> bool:
-        if self.marker and os.fsencode(self.marker) in _read(f"{pid}/environ").split(b"\0"):
+        if self.marker and os.fsencode(self.marker) in _environment(pid):
             return True
         return self.container is not None and self.container.encode() in _read(f"{pid}/cgroup")
 
@@ -104,7 +109,17 @@ def _stat(pid: int) -> _Stat | None:
         return None
     # A process whose first thread has ended shows as a zombie while its others work on.
     dead = parts[0] in (b"Z", b"X") and int(parts[17]) <= 1
-    return _Stat(dead, int(parts[1]), int(parts[3]), int(parts[19]))
+    return _Stat(
+        dead, int(parts[1]), int(parts[3]), int(parts[19]), bool(int(parts[6]) & _KERNEL_THREAD)
+    )
+
+
+def _environment(pid: int) -> list[bytes]:
+    data = _read(f"{pid}/environ")
+    if not data and os.access(f"/proc/{pid}/environ", os.R_OK):
+        time.sleep(0.005)  # it reads as empty in the middle of an exec
+        data = _read(f"{pid}/environ")
+    return data.split(b"\0")
 
 
 def _read(name: str) -> bytes:

@@ -76,8 +76,9 @@ class Meter:
         seen = any(self._ours.values())
         attributed = seen or self._accounted
         memory = "process" if attributed and (self._peak.get("process") or not seen) else "card"
-        complete = self._load.get("process", (0, 0))[1] == self._samples * len(self.uuids)
-        load = "process" if attributed and complete else "card"
+        # NVML has no rate for a process that has only just come, so a few samples may lack one.
+        rated = 2 * self._load.get("process", (0, 0))[1] > self._samples * len(self.uuids)
+        load = "process" if attributed and rated else "card"
         total, count = self._load.get(load, (0, 0))
         start, end = self.joules_at_start, joules_at_end
         joules = None if start is None or end is None else round(end - start, 1)
