@@ -59,6 +59,15 @@ def on_slurm(engine):
 
 
 @pytest.fixture
+def disrupted(lab):
+    """Give the next test a new cluster, whatever state this one leaves Slurm in."""
+    yield
+    if "slurm" in lab.started:
+        lab.script("slurm", "stop")
+        lab.started.remove("slurm")
+
+
+@pytest.fixture
 def watch(monkeypatch):
     """Put a script in front of a real Slurm command, which it has as "$real"."""
 
@@ -197,7 +206,7 @@ def test_a_stop_ends_a_jobs_docker_container(spawn, on_slurm, engine):
     assert (queue(), slurm("docker", "ps", "-q")) == ([], [])
 
 
-def test_a_controller_restart_loses_no_step(spawn, on_slurm, lab, journal):
+def test_a_controller_restart_loses_no_step(disrupted, spawn, on_slurm, lab, journal):
     each = step(tool(journal.script(await_file("go")), gpus()), range(5))
     run = spawn(*on_slurm, "--slurm-max-jobs", 2, document(workflow(each=each)))
     until(lambda: journal.started and len(queue()) == 2)
@@ -240,7 +249,7 @@ def fail_node(job):
     ],
     ids=["scancel", "preempt", "node", "timeout"],
 )
-def test_each_way_that_slurm_ends_a_job_is_named(spawn, on_slurm, journal, end, words):
+def test_each_way_that_slurm_ends_a_job_is_named(disrupted, spawn, on_slurm, journal, end, words):
     run = spawn(
         *on_slurm,
         document(

@@ -37,9 +37,8 @@ VERSION_1 = TESTS / "stored/report-1.json"
 
 
 def usages():
-    return {
-        entry["step"]: entry["usage"] for entry in json.loads(Path("run.json").read_text())["steps"]
-    }
+    steps = json.loads(Path("run.json").read_text())["steps"]
+    return dict(sorted((entry["step"], entry["usage"]) for entry in steps))
 
 
 def sampled(nvml, times=4):
