@@ -99,12 +99,10 @@ def test_cores_memory_time_and_gpus_go_with_the_job(spawn, on_slurm):
         "ResourceRequirement": {"coresMin": 2, "ramMin": 700},
         "ToolTimeLimit": {"timelimit": 100},
     }
-    script = f"touch {Path.cwd()}/up-$1; {await_file('go')}"
-    process = workflow(
-        gpu=step(tool(script, gpus(3) | asked), ["gpu"]), cpu=step(tool(script), ["cpu"])
-    )
+    script = await_file("go")
+    process = workflow(gpu=step(tool(script, gpus(3) | asked)), cpu=step(tool(script)))
     run = spawn(*on_slurm, document(process))
-    until(lambda: len(list(Path().glob("up-*"))) == 2)
+    until(lambda: len(queue()) == 2)
     jobs = sorted(queue("%j,%c,%m,%l,%b"))
     write("go", "")
     assert run.result().code == 0
