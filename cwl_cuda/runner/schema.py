@@ -3,6 +3,7 @@
 import argparse
 import re
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from cwltool import main, process
@@ -18,7 +19,10 @@ def register_schemas() -> None:
     """Add our records to cwltool's extensions, for every CWL version."""
     if PLACEMENT in process.custom_schemas.get("v1.0", ("", ""))[1]:
         return
-    folder = files("cwl_cuda.schemas")
+    try:
+        folder = files("cwl_cuda.schemas")
+    except ModuleNotFoundError:  # imported from a checkout, as by a Python started in one
+        folder = Path(__file__).parents[2] / "schemas"
     ours = "".join(
         folder.joinpath(name).read_text("utf-8").partition(_IMPORT)[2] for name in _FILES
     )
