@@ -234,7 +234,6 @@ def preempt(job):
 
 def fail_node(job):
     slurm("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
-    slurm("scontrol", "update", "NodeName=n1", "State=RESUME")
 
 
 @pytest.mark.parametrize(
