@@ -9,10 +9,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from difflib import get_close_matches
 from importlib import import_module
 
-from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.errors import CwlCudaError, nearest, suggest
 from cwl_cuda.base.log import logging_to_stderr
 from cwl_cuda.cli.options import add_options
 from cwl_cuda.runner.compat import require_supported
@@ -68,11 +67,7 @@ def _dispatch(argv: list[str]) -> int:
     require_supported()
     if name == "plan":
         return int(import_module("cwl_cuda.cli.plan").main(argv[1:]))
-    if (
-        name.isalpha()
-        and not os.path.exists(name)
-        and get_close_matches(name, COMMANDS, cutoff=0.7)
-    ):
+    if name.isalpha() and not os.path.exists(name) and nearest(name, COMMANDS):
         raise CwlCudaError(f"{name!r} is neither a command nor a file. {suggest(name, COMMANDS)}")
     return int(import_module("cwl_cuda.cli.run").main(argv))
 
