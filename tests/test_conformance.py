@@ -1,11 +1,10 @@
 """Our own conformance suite, and a fixed sample of the CWL project's."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 from support import BIN, TESTS, VERSIONS, javascript, shared
-from upstream_conformance import run_suite
+from upstream_conformance import run_cwltest, run_suite
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -13,7 +12,7 @@ from upstream_conformance import run_suite
 def test_our_suite_passes_through_cwltest(version):
     options = ["--test", "conformance_tests.yaml", "--tags", version.replace(".", "_"), "-j2"]
     argv = [BIN / "cwltest", *options, "--tool", "cwl-cuda", "--", "--simulate", "dgx-a100"]
-    done = subprocess.run(argv, cwd=TESTS / "conformance", capture_output=True, text=True)
+    done = run_cwltest(argv, TESTS / "conformance")
     assert done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
     assert done.stderr.count("Test [") >= 20
 

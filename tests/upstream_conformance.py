@@ -5,13 +5,22 @@ pass. The suites are not part of this repository: see CONTRIBUTING.md.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 VERSIONS = ("v1.0", "v1.1", "v1.2")
 BIN = Path(sys.executable).parent
+
+
+def run_cwltest(argv, suite):
+    """Run cwltest, and remove the folders of outputs that it leaves behind."""
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {**os.environ, "TMPDIR": scratch}
+        return subprocess.run(argv, cwd=suite, env=env, capture_output=True, text=True)
 
 
 def run_suite(suite, *, parallel, every=1, jobs=2):
@@ -25,9 +34,7 @@ def run_suite(suite, *, parallel, every=1, jobs=2):
     wanted = [numbers[name] for name in (suite / "stock-passes.txt").read_text().split()][::every]
     options = ["-n", ",".join(wanted), f"-j{jobs}", "--timeout=120", "--tool", BIN / "cwl-cuda"]
     runner = ["--no-container", *["--parallel"] * parallel]
-    done = subprocess.run(
-        [*cwltest, *options, "--", *runner], cwd=suite, capture_output=True, text=True
-    )
+    done = run_cwltest([*cwltest, *options, "--", *runner], suite)
     # An unsupported feature leaves the exit code at 0, so read the last line too.
     return len(wanted), done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
 
