@@ -94,6 +94,17 @@ def test_a_step_that_runs_out_of_memory_is_repeated_alone_and_keeps_its_retries(
     assert decision()["steps_per_gpu"] == 8
 
 
+def test_a_hungry_step_that_stays_on_the_card_does_not_end_the_sharing(cli, nvml):
+    full = Path("full").absolute()
+    hungry = f"touch {full}; {nvml.allocate(40000, 10)}; sleep 4; rm {full}"
+    crowded_out = f"if [ -e {full} ]; then {OUT_OF_GPU_MEMORY}; fi"
+    small = f"{nvml.allocate(4000, 10)}; sleep 0.2; {crowded_out}; sleep 1.5"
+    result = cli(*AUTO, scatter(f"if [ $1 = 1 ]; then {hungry}; else {small}; fi", 9))
+    # The first neighbour fails, and so may one that took its place before the cause was known.
+    assert result.code == 0 and sum(len(each["attempts"]) for each in reported().values()) <= 2
+    assert "often ran out of memory" not in result.err and decision()["steps_per_gpu"] > 1
+
+
 def test_frequent_clashes_end_the_sharing_and_lose_no_step(cli, nvml):
     crowded = f"[ `ls {Path.cwd()}/on-* | wc -l` -gt 1 ]"
     leave = f"rm {Path.cwd()}/on-$CWL_CUDA_DEVICES.$$"

@@ -94,6 +94,10 @@ class Allocator(RuleBasedStateMachine):
             self.scheduler.release(entry)
         self.start()
 
+    @rule(gpu=st.sampled_from(MACHINE.pool))
+    def run_out_of_memory(self, gpu):
+        self.scheduler.mark_full(gpu)
+
     @rule(gpus=st.sets(st.sampled_from(MACHINE.pool)))
     def others_come_and_go(self, gpus):
         self.foreign = frozenset(gpus).difference(*(entry.gpus for entry in self.running))
@@ -184,6 +188,19 @@ def test_sharers_take_idle_gpus_before_they_double_up():
     for _ in range(16):
         scheduler.add(None, claim(1, tenant=Tenant(slots=4)))
     assert set(Counter(entry.gpus for entry in scheduler.start(ExternalUse())).values()) == {2}
+
+
+def test_a_full_gpu_takes_no_newcomer_until_its_steps_have_left():
+    scheduler = Scheduler(MACHINE, CORES, RAM)
+    for _ in range(9):
+        scheduler.add(None, claim(1, candidates=(0,), tenant=Tenant(slots=3)))
+    running = list(scheduler.start(ExternalUse()))
+    scheduler.mark_full(0)
+    newcomers = []
+    for entry in running:
+        scheduler.release(entry)
+        newcomers.append(len(list(scheduler.start(ExternalUse()))))
+    assert newcomers == [0, 0, 3]
 
 
 def test_the_check_finds_a_grant_that_was_changed_from_outside():

@@ -44,6 +44,7 @@ class Scheduler(Generic[T]):
         self._estimates: dict[str | None, Tenant] = {}
         self._tenants: dict[int, list[QueuedStep[T]]] = defaultdict(list)
         self._exclusive_cpus: set[int] = set()
+        self._on_full_gpus: set[QueuedStep[T]] = set()
         self._held_back: frozenset[int] = frozenset()
         self._gpus = functools.lru_cache(4096)(self._choose_gpus)
         self._cpus = functools.lru_cache(256)(self._choose_cpus)
@@ -84,6 +85,10 @@ class Scheduler(Generic[T]):
         """Let the tool's steps that have yet to start sit on a GPU in this way."""
         self._estimates[tool] = tenant
 
+    def mark_full(self, gpu: int) -> None:
+        """Let no step join this GPU until those that are on it now have left."""
+        self._on_full_gpus.update(self._tenants[gpu])
+
     def add(self, item: T, claim: Claim, rank: Rank | None = None) -> QueuedStep[T]:
         """Queue a step. Its claim must fit the idle machine."""
         entry = QueuedStep(item, claim, rank or Rank(), next(self._clock))
@@ -112,6 +117,7 @@ class Scheduler(Generic[T]):
         """Take back a step's GPUs, while it may still be collecting its outputs."""
         for gpu in entry.gpus:
             self._tenants[gpu].remove(entry)
+        self._on_full_gpus.discard(entry)
         if entry.claim.cpu_binding == "exclusive":
             self._exclusive_cpus -= entry.cpus
         entry.gpus, entry.cpus = (), frozenset()
@@ -296,6 +302,7 @@ class Scheduler(Generic[T]):
             gpu
             for gpu in gpus
             if gpu not in view.outside.settling
+            and self._on_full_gpus.isdisjoint(self._tenants[gpu])
             and view.admits(tenant, gpu, [entry.tenant for entry in self._tenants[gpu]])
             and self._has_memory_for(tenant, gpu, view)
         ]

@@ -1,6 +1,7 @@
 """--steps-per-gpu auto: measuring each tool's steps as they end, and saying what follows."""
 
 import logging
+import time
 from collections import defaultdict, deque
 from dataclasses import replace
 
@@ -54,11 +55,14 @@ class AutoSharing:
 
     def _measure(self, outcome: Outcome, company: int, cause: str | None) -> Measurement | None:
         (gpu,) = outcome.gpus
+        assert gpu.index is not None
         if cause == GPU_MEMORY and company > 1:
-            # One hungry step may take its neighbours down, which is still one clash.
+            # A hungry step that stays on the card would fail every newcomer in turn.
+            self._scheduler.mark_full(gpu.index)
+            # It may take down all that are there by now, which is still one clash.
             if (outcome.started or 0) < self._clashed_at.get(gpu.uuid, 0):
                 return None
-            self._clashed_at[gpu.uuid] = outcome.ended or 0
+            self._clashed_at[gpu.uuid] = time.time()
             return Measurement(company=company, clashed=True)
         if cause:  # it ended early, so its figures say too little
             return None
