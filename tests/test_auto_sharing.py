@@ -111,6 +111,6 @@ def test_frequent_clashes_end_the_sharing_and_lose_no_step(cli, nvml):
     script = (
         f"{nvml.allocate(4000, 10)}; sleep 0.2; if {crowded}; then {leave}; {OUT_OF_GPU_MEMORY}; fi"
     )
-    result = cli(*AUTO, scatter(f"{script}; sleep 1.2; {leave}", 9))
+    result = cli(*AUTO, scatter(f"{script}; sleep 1.2; {leave}", 12))
     assert result.code == 0 and "often ran out of memory" in decision()["reason"]
     assert all(len(entry["attempts"]) <= 1 for entry in reported().values())

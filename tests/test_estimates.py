@@ -1,5 +1,7 @@
 """What measurements say about sharing, and finished steps about the time left."""
 
+import random
+
 import pytest
 
 from cwl_cuda.scheduling.estimates import Measurement, estimate
@@ -11,6 +13,7 @@ def used(peak, load=10, **more):
 
 
 SMALL, HUNGRY, CLASH = used(4000), used(39000), Measurement(company=4, clashed=True)
+SHARER = used(4000, company=4)
 
 
 @pytest.mark.parametrize(
@@ -31,8 +34,13 @@ SMALL, HUNGRY, CLASH = used(4000), used(39000), Measurement(company=4, clashed=T
         ([used(4000, 100), *[SMALL] * 9], "shares", 8),
         ([HUNGRY, SMALL, SMALL] * 5, "large", 1),
         ([*[HUNGRY] * 30, *[SMALL] * 20], "shares", 8),
-        ([*[SMALL] * 9, CLASH] * 4, "shares", 8),
+        ([*[SHARER] * 9, CLASH] * 4, "shares", 8),
         ([SMALL, SMALL, CLASH] * 3, "clashes", 1),
+        ([SHARER, SHARER, CLASH] * 4, "clashes", 1),
+        ([*[CLASH] * 3, *[SHARER] * 5], "shares", 8),
+        ([*[SHARER] * 100, *[CLASH] * 5], "shares", 8),
+        ([*[CLASH] * 3, *[SMALL] * 197], "clashes", 1),
+        ([*[CLASH] * 3, *[SMALL] * 198], "shares", 8),
         ([Measurement()], "unmeasured", 1),
         ([used(0, 0)], "unmeasured", 1),
         ([used(4000, None)], "unmeasured", 1),
@@ -44,9 +52,21 @@ def test_how_many_steps_fit_on_a_gpu(steps, kind, most):
     assert (found.kind, found.steps_per_gpu, found.tenant.slots > 1) == (kind, most, most > 1)
 
 
+def test_rare_clashes_do_not_end_the_sharing_of_a_long_run():
+    chance = random.Random(0)
+    steps = [CLASH if chance.random() < 0.03 else SHARER for _ in range(3000)]
+    assert {estimate(steps[:end]).kind for end in range(20, len(steps))} == {"shares"}
+
+
 def test_the_number_on_a_card_doubles_as_steps_get_on_together():
     companies = [[SMALL], [SMALL, used(4000, company=2)], [SMALL, used(4000, company=2), CLASH]]
     assert [estimate(steps).tenant.slots for steps in companies] == [2, 4, 4]
+
+
+def test_a_step_whose_neighbour_ran_out_of_memory_does_not_raise_the_number():
+    survivor = used(4000, company=4, survived=True)
+    assert estimate([used(4000, company=2), CLASH, survivor]).tenant.slots == 4
+    assert estimate([CLASH, survivor]).tenant.slots == 2
 
 
 def test_a_reservation_comes_with_the_variable_that_ends_it():

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from cwl_cuda.scheduling.claims import Tenant
 
-WINDOW = 20  # the latest steps, by which a tool is judged
+REMEMBERED = 200  # the latest steps, by which the frequency of a tool's clashes is judged
+_WINDOW = 20  # the latest steps, by which its use of a GPU is judged
 _MARGIN = 1.25
 _RARE = 5  # one step in so many may be far hungrier than the rest
 _FAR = 2  # times the usual figure
-_MOST_CLASHES = 3  # in the window
+# Clashes are frequent if, beyond a few that may be chance, one in so many sharing steps has one.
+_CHANCE_CLASHES = 2
+_FREQUENT = 7
 # The parts of a card that frameworks take at their start, with room for the CUDA context.
 _RESERVATIONS = (
     (0.73, 0.80, "JAX", "XLA_PYTHON_CLIENT_PREALLOCATE=false"),
@@ -27,6 +30,7 @@ class Measurement:
     load: float | None = None  # mean utilisation, in percent
     company: int = 1  # the most steps on its GPU at once
     clashed: bool = False  # it was the first of those on its GPU to run out of memory
+    survived: bool = False  # it succeeded, though a step beside it ran out of memory
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,13 @@ class Estimate:
 
 def estimate(steps: Sequence[Measurement]) -> Estimate:
     """Return how the next steps may share, given the earlier ones, oldest first."""
-    steps = steps[-WINDOW:]
+    clashed = [step.clashed for step in steps[-REMEMBERED:] if step.company > 1]
+    if sum(clashed) >= _CHANCE_CLASHES + len(clashed) / _FREQUENT:
+        return Estimate("clashes", "its steps often ran out of memory beside each other")
+    steps = steps[-_WINDOW:]
     peaks = [step.peak_mib for step in steps if step.peak_mib]
     loads = [step.load for step in steps if step.peak_mib and step.load is not None]
     cards = [step.card_mib for step in steps if step.peak_mib and step.card_mib]
-    if sum(step.clashed for step in steps) >= _MOST_CLASHES:
-        return Estimate("clashes", "its steps often ran out of memory beside each other")
     if not (peaks and loads and cards):
         return Estimate("unmeasured", "the memory or the utilisation of its steps was not measured")
     peak, load, card = math.ceil(_usual(peaks)), _usual(loads), max(cards)
@@ -60,7 +65,8 @@ def estimate(steps: Sequence[Measurement]) -> Estimate:
     if by_memory < 2:
         return Estimate("large", figures)
     # Twice as many as have been seen to get on together, so that a wrong estimate costs little.
-    slots = 2 * max(step.company for step in steps if not step.clashed)
+    got_on = (step.company for step in steps if not (step.clashed or step.survived))
+    slots = 2 * max(got_on, default=1)
     tenant = Tenant(slots=slots, vram_mib=vram, load=load)
     return Estimate("shares", figures, tenant, min(by_memory, by_load))
 

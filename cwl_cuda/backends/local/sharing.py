@@ -8,7 +8,7 @@ from dataclasses import replace
 from cwl_cuda.backends.base import Outcome, Step
 from cwl_cuda.base.causes import GPU_MEMORY
 from cwl_cuda.base.log import Once, printable
-from cwl_cuda.scheduling.estimates import WINDOW, Estimate, Measurement, estimate
+from cwl_cuda.scheduling.estimates import REMEMBERED, Estimate, Measurement, estimate
 from cwl_cuda.scheduling.scheduler import Scheduler
 from cwl_cuda.usage.report import SharingRecord
 from cwl_cuda.usage.sampler import MIN_SAMPLES, Usage
@@ -23,7 +23,7 @@ class AutoSharing:
 
     def __init__(self, scheduler: Scheduler[Step]) -> None:
         self._scheduler = scheduler
-        self._steps: dict[str, deque[Measurement]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._steps: dict[str, deque[Measurement]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
         self._estimates: dict[str, Estimate] = {}
         self._clashed_at: dict[str, float] = {}  # by UUID
         self._once = Once()
@@ -32,13 +32,13 @@ class AutoSharing:
         """Take in a step that has ended, with the cause if it failed."""
         earlier = self._estimates.get(tool)
         measurement = self._measure(outcome, company, cause)
-        if measurement is None or (earlier and earlier.kind == "clashes"):
+        if measurement is None:
             return
         steps = self._steps[tool]
         if earlier and earlier.kind == "shares" and not (measurement.peak_mib or cause):
             # It went well, though the driver tells no figure of its own. The last ones stand.
             last = next(step for step in reversed(steps) if step.peak_mib)
-            measurement = replace(last, company=company)
+            measurement = replace(last, company=company, survived=measurement.survived)
         steps.append(measurement)
         self._estimates[tool] = found = estimate(list(steps))
         self._scheduler.set_estimate(tool, found.tenant)
@@ -56,11 +56,12 @@ class AutoSharing:
     def _measure(self, outcome: Outcome, company: int, cause: str | None) -> Measurement | None:
         (gpu,) = outcome.gpus
         assert gpu.index is not None
+        saw_clash = (outcome.started or 0) < self._clashed_at.get(gpu.uuid, 0)
         if cause == GPU_MEMORY and company > 1:
             # A hungry step that stays on the card would fail every newcomer in turn.
             self._scheduler.mark_full(gpu.index)
             # It may take down all that are there by now, which is still one clash.
-            if (outcome.started or 0) < self._clashed_at.get(gpu.uuid, 0):
+            if saw_clash:
                 return None
             self._clashed_at[gpu.uuid] = time.time()
             return Measurement(company=company, clashed=True)
@@ -69,12 +70,13 @@ class AutoSharing:
         usage = outcome.usage or Usage()
         own = company == 1 or usage.memory_scope == usage.utilization_scope == "process"
         if usage.samples < MIN_SAMPLES or not own:
-            return Measurement(company=company)
+            return Measurement(company=company, survived=saw_clash)
         return Measurement(
             card_mib=gpu.memory_mib,
             peak_mib=usage.peak_memory_mib,
             load=usage.mean_utilization,
             company=company,
+            survived=saw_clash,
         )
 
 
