@@ -128,3 +128,17 @@ def test_leave_tmpdir_leaves_them(cli):
         "--leave-tmpdir", *temporary(), document(tool('touch "$TMPDIR/x"; echo "$TMPDIR/x"'))
     ).printed
     assert os.path.exists(path) and path.startswith(str(Path("tmp/t").absolute()))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
+def test_a_signal_before_the_first_step_removes_the_folders(spawn, number):
+    os.mkfifo("machine.yml")  # the run makes its folders, and then waits to read this
+    os.mkdir("tmp")
+    options = ("--simulate", "machine.yml", "--tmpdir-prefix", "tmp/")
+    path = document(tool("true", gpus()))
+    run = spawn(*options, path, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    with open("machine.yml", "w"):
+        assert os.listdir("tmp")
+        run.send_signal(number)
+        assert run.result().code > 0
+    assert os.listdir("tmp") == []

@@ -4,8 +4,9 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
@@ -59,11 +60,11 @@ class Stop:
 
 
 @contextlib.contextmanager
-def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
+def on_signals(handler: Callable[[int], None], signals: Iterable[int] = SIGNALS) -> Iterator[None]:
     """Handle the signals that end a run. Those that are ignored, as under nohup, stay so."""
     numbers = [
         number
-        for number in SIGNALS
+        for number in signals
         if threading.current_thread() is threading.main_thread()
         and signal.getsignal(number) != signal.SIG_IGN
     ]
@@ -73,3 +74,19 @@ def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, previous in zip(numbers, before, strict=True):
             signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Let a signal that ends a run take its effect only after the block."""
+    caught: list[int] = []
+    with on_signals(caught.append):
+        yield
+    if caught:
+        signal.raise_signal(caught[0])
+
+
+def exit_on_signals() -> contextlib.AbstractContextManager[None]:
+    """Turn the signals that would end the process outright into SystemExit, so it cleans up."""
+    fatal = [number for number in SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    return on_signals(lambda number: sys.exit(128 + number), fatal)

@@ -32,7 +32,7 @@ from cwl_cuda.runner.survey import (
     warn_of_idle_placements,
 )
 from cwl_cuda.runner.tailoring import change_steps
-from cwl_cuda.runner.workspace import Workspace
+from cwl_cuda.runner.workspace import Workspace, open_workspace
 
 _LONG_LIST = 100
 
@@ -69,7 +69,7 @@ class GpuExecutor(JobExecutor):
             job_order = adopt_job_requirements(process, _unwrap_long_lists(job_order_object))
             change_steps(process, self._settings)
             warn_of_idle_placements(process)
-            with Workspace(runtime_context) as workspace:
+            with open_workspace(runtime_context) as workspace:
                 context, self._folders = workspace.context, workspace.roots
                 if context.validate_only:
                     return SingleJobExecutor().execute(process, job_order, context, logger)

@@ -5,9 +5,12 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cwltool.context import RuntimeContext
+
+from cwl_cuda.backends.stop import exit_on_signals, signals_deferred
 
 _OUTDIRS = "cwl_cuda_outdirs"
 
@@ -35,12 +38,21 @@ class Workspace:
         self.outdirs = set() if self.keep else {self.roots[0] + os.sep}
         setattr(self.context, _OUTDIRS, self.outdirs)
 
-    def __enter__(self) -> "Workspace":
-        return self
+    def remove(self) -> None:
+        """Remove the roots, unless they are to be kept."""
+        with signals_deferred():
+            for root in () if self.keep else self.roots:
+                remove_tree(root)
 
-    def __exit__(self, *_: object) -> None:
-        for root in () if self.keep else self.roots:
-            remove_tree(root)
+
+@contextlib.contextmanager
+def open_workspace(context: RuntimeContext) -> Iterator[Workspace]:
+    """Yield a workspace that is removed afterwards, whenever a signal may come."""
+    with exit_on_signals(), contextlib.ExitStack() as stack:
+        with signals_deferred():
+            workspace = Workspace(context)
+            stack.callback(workspace.remove)
+        yield workspace
 
 
 @dataclass(frozen=True)
