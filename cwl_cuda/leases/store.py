@@ -92,14 +92,18 @@ class Store:
     ) -> tuple[list[Record], list[Record]]:
         """Return others' living leases and waits, oldest first. The folders must be locked.
 
-        A wait never changes. With `trust_waits`, one that was alive lately is not opened again.
+        A wait never changes. With `trust_waits`, one that is known is not read again, and is only
+        checked now and then for signs of life.
         """
         now, seen, self._waits = time.monotonic(), self._waits, {}
         leases = []
         for (folder, name), names in self._list(self._ended.union(own)).items():
             record, read_at = seen.get(name.token, (None, 0.0))
-            if not (record and trust_waits and now - read_at < _SILENCE):
+            if not (record and trust_waits):
                 record, read_at = self._read(folder, name, names), now
+            elif now - read_at >= _SILENCE:
+                awake = _is_awake(folder, names[0])
+                record, read_at = record if awake else self._read(folder, name, names), now
             if record and name.kind == "lease":
                 leases.append(record)
             elif record:
@@ -114,13 +118,12 @@ class Store:
 
     def _list(self, skip: set[str]) -> dict[tuple[StateFolder, _Name], list[str]]:
         """Return the names of each record of this realm."""
-        groups: dict[tuple[StateFolder, _Name], list[str]] = defaultdict(list)
-        for folder in self.folders:
-            for text in folder.names():
-                name = _parse_name(text)
-                if name and name.token not in skip and self._concerns(name):
-                    groups[folder, name].append(text)
-        return groups
+        return {
+            (folder, name): names
+            for folder in self.folders
+            for name, names in _by_record(tuple(folder.names())).items()
+            if name.token not in skip and self._concerns(name)
+        }
 
     def _concerns(self, name: _Name) -> bool:
         if name.token.startswith(records.DRAIN):
@@ -192,6 +195,21 @@ class Store:
     def close(self) -> None:
         """Let go of the folders."""
         self.folders.close()
+
+
+def _is_awake(folder: StateFolder, wait: str) -> bool:
+    """Tell whether a wait's run holds its lock, and has touched it lately."""
+    found = folder.inspect(wait, 0)
+    return bool(found and found[2] and time.time() - found[1].st_mtime < _SILENCE)
+
+
+@functools.lru_cache(2)  # the last listing of each usual folder, which a waiter sees many times
+def _by_record(listing: tuple[str, ...]) -> dict[_Name, list[str]]:
+    groups = defaultdict(list)
+    for text in listing:
+        if name := _parse_name(text):
+            groups[name].append(text)
+    return groups
 
 
 @functools.lru_cache(4096)
