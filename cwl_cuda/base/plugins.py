@@ -1,7 +1,6 @@
 """Loading policies and back ends from entry points."""
 
 import functools
-from importlib.metadata import entry_points
 from typing import Any
 
 from cwl_cuda.base.errors import CwlCudaError
@@ -10,6 +9,8 @@ from cwl_cuda.base.errors import CwlCudaError
 @functools.cache
 def load_plugin(group: str, name: str, what: str) -> Any:
     """Return what is registered under the name, which may be in upper case."""
+    from importlib.metadata import entry_points  # slow to import, and a Slurm job needs none
+
     points = {point.name: point for point in entry_points(group=group)}
     point = points.get(name) or points.get(name.lower())
     if point is None:

@@ -14,15 +14,15 @@ from cwl_cuda.placement.policies.spread import crowding, spread
 from cwl_cuda.placement.search import Search
 
 Policy = Callable[[Machine, Sequence[int], int], Iterable[int]]
+# These need no search of the entry points, which every Slurm job would pay for.
+_BUILT_IN: dict[str, Policy] = {"first": first, "pack": pack, "spread": spread}
 
 
 def load_policy(policy: str | Policy) -> Policy:
     """Return the policy with this name."""
-    return (
-        load_plugin("cwl_cuda.policies", policy, "GPU policy")
-        if isinstance(policy, str)
-        else policy
-    )
+    if not isinstance(policy, str):
+        return policy
+    return _BUILT_IN.get(policy) or load_plugin("cwl_cuda.policies", policy, "GPU policy")
 
 
 def choose_gpus(

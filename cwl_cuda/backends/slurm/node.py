@@ -1,5 +1,7 @@
 """What a Slurm job runs: one step file, through the local back end."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -117,4 +119,5 @@ def _within_job(command: Command) -> Command:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # the job keeps its GPUs while Python collects garbage at exit
     sys.exit(main(sys.argv[1]))
