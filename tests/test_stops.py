@@ -130,8 +130,11 @@ def test_leave_tmpdir_leaves_them(cli):
     assert os.path.exists(path) and path.startswith(str(Path("tmp/t").absolute()))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
-def test_a_signal_before_the_first_step_removes_the_folders(spawn, number):
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 15), (signal.SIGHUP, 129), (signal.SIGQUIT, 131)],
+)
+def test_a_signal_before_the_first_step_removes_the_folders(spawn, number, code):
     os.mkfifo("machine.yml")  # the run makes its folders, and then waits to read this
     os.mkdir("tmp")
     options = ("--simulate", "machine.yml", "--tmpdir-prefix", "tmp/")
@@ -140,5 +143,6 @@ def test_a_signal_before_the_first_step_removes_the_folders(spawn, number):
     with open("machine.yml", "w"):
         assert os.listdir("tmp")
         run.send_signal(number)
-        assert run.result().code > 0
+    # Python handles a signal that came just before the read only once the read has returned.
+    assert run.result().code == code
     assert os.listdir("tmp") == []
