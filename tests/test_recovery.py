@@ -31,6 +31,17 @@ ERROR: CudaCustomAllocator out of memory
 ERROR: out of memory in src/acc/cuda/custom_allocator.cuh at line 436 (error-code 2)
 Failed copying input tensor from /device:CPU:0 to /device:GPU:0: Dst tensor is not initialized.
 ValueError: No available memory for the cache blocks.
+4.38 GiB KV cache is needed, which is larger than the available KV cache memory (0.85 GiB)
+max seq len (32768) is larger than the maximum number of tokens that can be stored in KV cache (960)
+Free memory on device (3.27/15.98 GiB) on startup is less than desired GPU memory utilization (0.9)
+RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.
+RuntimeError: Failed to allocate 131072 bytes on device 'cuda:0'
+RESOURCE_EXHAUSTED: Failed to allocate 19.9 GiB on device ordinal 0
+RESOURCE_EXHAUSTED: failed to allocate memory
+Kokkos ERROR: Cuda memory space failed to allocate 128 MiB (label="x")
+[TRT] [E] Error Code 2: OutOfMemory (Requested size was 805306368 bytes.)
+NCCL WARN Failed to CUDA calloc 536870912 bytes
+call to cuMemAlloc returned error 2: Out of memory
 Check failed: error == cudaSuccess (2 vs. 0)  out of memory
 Error creating array posq: clCreateBuffer CL_MEM_OBJECT_ALLOCATION_FAILURE (-4)
 """,
@@ -54,6 +65,8 @@ RESOURCE_EXHAUSTED: Out of memory allocating 8796093022208 bytes.
 OOM when allocating tensor with shape[9] on /job:localhost/device:CPU:0 by allocator cpu
 DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes
 cudaHostAlloc failed: out of memory
+RuntimeError: Failed to allocate 131072 bytes on device 'cpu'
+Kokkos ERROR: Host memory space failed to allocate 128 MiB (label="x")
 java.lang.OutOfMemoryError: Java heap space
 terminate called after throwing an instance of 'std::bad_alloc'
 Allocator (GPU_0_bfc) ran out of memory. The caller indicates that this is not a failure
