@@ -1,5 +1,6 @@
 """What the benchmarks share: documents, timed runs and printing."""
 
+import compileall
 import json
 import os
 import runpy
@@ -30,6 +31,8 @@ class Cost(NamedTuple):
 @contextmanager
 def scratch():
     """Work in a new folder, with leases of its own."""
+    # pip compiles the peers. Under PYTHONDONTWRITEBYTECODE, a checkout would compile at each start.
+    compileall.compile_dir(ROOT / "cwl_cuda", quiet=1)
     with tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp") as folder:
         os.chmod(folder, 0o755)
         os.chdir(folder)
