@@ -32,6 +32,7 @@ class Workers(Generic[T]):
         self._submitted: list[Callable[[], T]] = []
         self._threads = 0
         self._collected_at = 0.0
+        self._wants_all = False  # so only the last result is news
         self.busy = 0
 
     def submit(self, work: Callable[[], T]) -> None:
@@ -50,13 +51,18 @@ class Workers(Generic[T]):
             self._submitted.clear()
             if not self._news.acquire(timeout=seconds):
                 return []
-            if (early := self._collected_at + _GATHER - time.monotonic()) > 0 and self.busy > 1:
-                time.sleep(early)
+            self._wait_for_the_rest(self._collected_at + _GATHER - time.monotonic())
         self._collected_at = time.monotonic()
         self._news.acquire(blocking=False)  # what has come meanwhile is handed over now
         finished = [self._results.popleft() for _ in range(len(self._results))]
         self.busy -= len(finished)
         return finished
+
+    def _wait_for_the_rest(self, seconds: float) -> None:
+        self._wants_all = True
+        if seconds > 0 and len(self._results) < self.busy:
+            self._news.acquire(timeout=seconds)
+        self._wants_all = False
 
     def wake(self) -> None:
         """Cut the wait short. Safe in a signal handler."""
@@ -72,4 +78,5 @@ class Workers(Generic[T]):
         for work in iter(self._work.get, None):
             self._results.append(work())
             del work
-            self.wake()
+            if not self._wants_all or len(self._results) >= self.busy:
+                self.wake()
