@@ -97,7 +97,9 @@ def _collect_seldom() -> None:
 
 
 def _reporting_errors(work: Callable[[], int]) -> int:
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
+    # No line shows these, and the logging HOWTO gives this way to spare their cost.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None  # noqa: SLF001
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # or cwltool wraps it to that end, and closes it
