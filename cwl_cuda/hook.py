@@ -47,6 +47,8 @@ class _Loader(SourceFileLoader):
         try:
             SourceFileLoader(self.name, self.path).exec_module(module)
         finally:
+            gc.freeze()
+            gc.unfreeze()  # into the oldest generation, without a search
             gc.set_threshold(*thresholds)
         if plain := getattr(module, "main", None):
             vars(module)["main"] = _wrapped(plain)

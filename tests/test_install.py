@@ -154,9 +154,10 @@ def test_the_hook_acts_only_with_the_flag(spawn, monkeypatch):
 
 def test_a_program_that_imports_cwltool_keeps_its_garbage_collection():
     program = (
-        "import gc; gc.set_threshold(5, 6); import cwltool.main; print(gc.get_threshold()[:2])"
+        "import gc; gc.set_threshold(5, 6); import cwltool.main; "
+        "print(gc.get_threshold()[:2], gc.get_freeze_count() < 1000)"
     )
-    assert check(BIN / "python", "-c", program, "--enable-ext") == "(5, 6)\n"
+    assert check(BIN / "python", "-c", program, "--enable-ext") == "(5, 6) True\n"
 
 
 @pytest.mark.parametrize("version", ["4.0.1", "3.1.20241217163858"])
