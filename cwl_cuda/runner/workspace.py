@@ -1,18 +1,35 @@
 """One folder around all of a run's temporary folders, so that none is left behind."""
 
 import contextlib
+import functools
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, cast
 
 from cwltool.context import RuntimeContext
+from cwltool.stdfsaccess import StdFsAccess
 
 from cwl_cuda.backends.stop import exit_on_signals, signals_deferred
 
 _OUTDIRS = "cwl_cuda_outdirs"
+
+
+class _RootedFsAccess(StdFsAccess):
+    """Knows that the roots are real paths. cwltool resolves three folders in them for each job."""
+
+    def __init__(self, roots: list[str], basedir: str) -> None:
+        super().__init__(basedir)
+        self._roots = roots
+
+    def realpath(self, path: str) -> str:
+        folder, _, name = path.rpartition(os.sep)
+        if folder in self._roots and name.strip(".") and not os.path.islink(path):
+            return path
+        return super().realpath(path)
 
 
 class Workspace:
@@ -37,6 +54,8 @@ class Workspace:
         # so one root is far quicker than each job's folder.
         self.outdirs = set() if self.keep else {self.roots[0] + os.sep}
         setattr(self.context, _OUTDIRS, self.outdirs)
+        if context.make_fs_access is StdFsAccess:
+            self.context.make_fs_access = cast(Any, functools.partial(_RootedFsAccess, self.roots))
 
     def remove(self) -> None:
         """Remove the roots, unless they are to be kept."""
