@@ -17,6 +17,7 @@ _LOOKS = 3
 _HOST_NAMESPACE = 0xEFFFFFFC  # the kernel's fixed number for the first namespace of process ids
 _KERNEL_THREAD = 0x200000  # among a process's flags
 _FEW = 200  # ids, which are quicker to try than all processes are to list
+_LINE = 4096  # bytes, within which a file of one line is read in one call
 
 
 class _Stat(NamedTuple):
@@ -104,7 +105,7 @@ def all_pids() -> list[int]:
 
 def pids_since(pid: int) -> Iterable[int]:
     """Return at least the ids handed out since this one, which must be only seconds old."""
-    newest = int((_read("loadavg").split() or [b"0"])[-1])
+    newest = int((_read("loadavg", _LINE).split() or [b"0"])[-1])
     return range(pid + 1, newest + 1) if 0 <= newest - pid < _FEW else all_pids()
 
 
@@ -166,7 +167,7 @@ def user_name(uid: int) -> str:
 
 def _stat(pid: int) -> _Stat | None:
     # The name, in brackets, may itself hold spaces and brackets.
-    parts = _read(f"{pid}/stat").rpartition(b")")[2].split()
+    parts = _read(f"{pid}/stat", _LINE).rpartition(b")")[2].split()
     if len(parts) < 20:
         return None
     # A process whose first thread has ended shows as a zombie while its others work on.
@@ -184,9 +185,9 @@ def _environment(pid: int, patient: bool) -> list[bytes]:
     return data.split(b"\0")
 
 
-def _read(name: str) -> bytes:
+def _read(name: str, limit: int = -1) -> bytes:
     try:
         with open(f"/proc/{name}", "rb", buffering=0) as file:
-            return file.read()
+            return file.read(limit)
     except OSError:
         return b""

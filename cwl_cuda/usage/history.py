@@ -22,6 +22,7 @@ VARIABLE = "CWL_CUDA_HISTORY_DIR"
 SYSTEM_FOLDER = "/var/lib/cwl-cuda"
 ENDED, UNENDED = ".jsonl", ".unended"
 _PRECISION = 0.002  # of a lease's length, to which the end of a killed one is known
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 def history_folder() -> tuple[str, bool]:
@@ -108,4 +109,4 @@ class History:
 
 def _line(lease: dict[str, Any]) -> bytes:
     """Return a record. It begins a line, so that a torn one before it spoils no other."""
-    return b"\n" + json.dumps({"version": VERSION, **lease}, separators=(",", ":")).encode()
+    return b"\n" + _JSON.encode({"version": VERSION, **lease}).encode()

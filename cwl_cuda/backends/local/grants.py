@@ -34,6 +34,7 @@ class Granter:
         self._once = Once()
         self._lock = threading.Lock()
         self._facts: dict[str, Future[EngineFacts]] = {}
+        self._state_path = folder.state_path() if folder.VARIABLE in os.environ else None
 
     def facts(self, engine: str) -> EngineFacts:
         """Return what the engine can do. A stop does not wait for one that hangs."""
@@ -79,8 +80,8 @@ class Granter:
         if VISIBLE in command.env and command.env[VISIBLE] != os.environ.get(VISIBLE):
             self._once.say(f"A step sets {VISIBLE} itself; its grant replaces that value.")
         env = {LEASE_VARIABLE: lease_id}
-        if folder.VARIABLE in os.environ and command.engine == "none":
-            env[folder.VARIABLE] = folder.state_path()
+        if self._state_path and command.engine == "none":
+            env[folder.VARIABLE] = self._state_path
         numbering = machine.reachable or range(len(machine.gpus))
         facts = EngineFacts(engine="none") if machine.simulated else self.facts(command.engine)
         # CUDA knows no index for a MIG instance, and does not take a Jetson's bare UUID.

@@ -94,12 +94,15 @@ class GpuTool(DeferredTool):
 class _ScatteredStep(WorkflowStep):
     """A step that notes, in each job's context, which of the scatter's values the job has."""
 
+    @functools.cached_property
+    def _ports(self) -> list[tuple[str, str]]:
+        return [(port, shortname(port)) for port in aslist(self.tool["scatter"])]
+
     def job(
         self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
     ) -> Generator[Any, None, None]:
         noted = dict(scattered_inputs(runtimeContext))
-        for port in aslist(self.tool["scatter"]):
-            name = shortname(port)
+        for port, name in self._ports:
             noted[f"{shortname(self.id)}/{name}" if name in noted else name] = job_order.get(port)
         setattr(runtimeContext, _SCATTERED, noted)  # cwltool has copied the context for this job
         return super().job(job_order, output_callbacks, runtimeContext)
