@@ -4,8 +4,11 @@ When a new cwltool breaks one of these, the test's name says which module to loo
 """
 
 import inspect
+import json
 import os
 import shutil
+import subprocess
+import sys
 
 import cwltool.job
 import pytest
@@ -55,6 +58,46 @@ def test_schema_the_basic_types_are_the_same_in_every_version(name):
 
     assert shape("v1.0") == shape("v1.1") == shape("v1.2")
     assert {"SCHEMA_FILE", "SCHEMA_DIR", "SCHEMA_ANY"} <= vars(process).keys()
+
+
+DESCRIBE_SCHEMAS = """
+import json, sys, yaml
+from cwltool import process
+from schema_salad.schema import load_schema
+from cwl_cuda.runner.documents.schemas import register_schemas
+
+register_schemas()
+if sys.argv[1] == "plain":
+    process.load_schema = load_schema
+parsed, load_all = [], yaml.load_all
+yaml.load_all = lambda stream, loader: parsed.append(stream.name) or load_all(stream, loader)
+facts = []
+for version in sys.argv[2:]:
+    loader, names, metadata, sources = process.get_schema(version)
+    types = {name: [field.name for field in getattr(kind, "fields", ())]
+             for name, kind in names.names.items()}
+    facts.append([loader.ctx, loader.rvocab, types, metadata, dict(sources.idx)])
+print(json.dumps([parsed, facts]))
+"""
+
+
+def test_schema_parser_libyaml_gives_the_schemas_that_schema_salads_parser_gives():
+    (parsed, quick), (unparsed, slow) = (
+        json.loads(
+            subprocess.check_output([sys.executable, "-c", DESCRIBE_SCHEMAS, way, *VERSIONS])
+        )
+        for way in ("quick", "plain")
+    )
+    assert "https://w3id.org/cwl/Process.yml" in parsed and not unparsed
+    assert quick == slow
+
+
+def test_schema_parser_a_users_document_keeps_yaml_1_2_and_its_lines():
+    schemas.register_schemas()
+    process.SCHEMA_CACHE.pop("v1.2", None)
+    text = "cwlVersion: v1.2\nclass: CommandLineTool\ninputs: []\noutputs: []\nbaseCommand: no\n"
+    loaded = load_tool(str(write("no.cwl", text)), cwl_cuda.loading_context()).tool
+    assert (loaded["baseCommand"], loaded.lc.key("baseCommand")[0]) == ("no", 4)
 
 
 def test_jobs_execute_hands_its_monitor_and_these_keywords_to_job_popen(monkeypatch):

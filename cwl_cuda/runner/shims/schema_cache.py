@@ -6,6 +6,8 @@ from typing import Any
 
 from cwltool import main, process
 
+from cwl_cuda.runner.shims.schema_parser import parse_quickly
+
 
 def extensions_mention(text: str) -> bool:
     """Tell whether the extensions are enabled, with this text in their schema."""
@@ -17,6 +19,7 @@ def edit_extensions(edit: Callable[[str], str], requirements: Iterable[str]) -> 
     main.setup_schema(argparse.Namespace(enable_ext=True), None)
     for version, (name, text) in list(process.custom_schemas.items()):
         process.use_custom_schema(version, name, edit(text))
+    parse_quickly({name for name, _ in process.custom_schemas.values()})
     supported = process.supportedProcessRequirements
     supported.extend(name for name in requirements if name not in supported)
 
