@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import abc
 import bisect
+import functools
 import math
+import os
+import subprocess
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,8 +59,9 @@ class Step:
     fit: Fit
     gpu_count: int = 0  # settled by `ready`
     refusal: str | None = None  # set by `ready` for a step that can no longer run
-    log_out: IO[Any] | None = None  # for the output that the tool does not capture
-    log_err: IO[Any] | None = None
+    # Where the output goes that the tool does not capture. See `log_descriptor`.
+    log_out: IO[Any] | int | None = None
+    log_err: IO[Any] | int | None = None
     watcher: Callable[[bytes], None] | None = None  # is given that output too, from any thread
     attempt: int = 1
     tool: str | None = None  # its name in `plan`, which the steps of a scatter share
@@ -195,6 +200,27 @@ class Backend(abc.ABC):
     def close(self) -> None:
         """End the run."""
         self.stop.close()
+
+
+def log_descriptor(log: IO[Any] | int | None) -> int:
+    """Return the file descriptor for a step's `log_out` or `log_err`.
+
+    Like `subprocess`, this accepts a file, a descriptor or DEVNULL. The default is standard error.
+    """
+    if log == subprocess.DEVNULL:
+        return _null_device()
+    if isinstance(log, int) and log >= 0:
+        return log
+    stream = sys.stderr if log is None or isinstance(log, int) else log
+    try:
+        return stream.fileno()
+    except (OSError, AttributeError, ValueError):  # a notebook's stream is not a file
+        return 2
+
+
+@functools.cache
+def _null_device() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
 
 
 def within_caps(need: Need, settings: Settings) -> tuple[Need, str | None]:

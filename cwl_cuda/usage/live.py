@@ -44,10 +44,14 @@ class Progress:
 
 def on_terminal() -> bool:
     """Tell whether standard error is a terminal that this process may draw on."""
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    try:
+        fd = sys.stderr.fileno()
+    except (OSError, AttributeError, ValueError):  # a notebook's stream is not a file
+        return False
+    if not os.isatty(fd) or os.environ.get("TERM") == "dumb":
         return False
     try:
-        return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
+        return os.tcgetpgrp(fd) == os.getpgrp()
     except OSError:  # it is not the controlling terminal, so there is no foreground to respect
         return True
 

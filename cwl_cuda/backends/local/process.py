@@ -8,13 +8,12 @@ import os
 import secrets
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
-from cwl_cuda.backends.base import STOPPED, Outcome, Step
+from cwl_cuda.backends.base import STOPPED, Outcome, Step, log_descriptor
 from cwl_cuda.backends.local.container import Container
 from cwl_cuda.backends.local.relay import Relay
 from cwl_cuda.backends.stop import Stop
@@ -150,10 +149,10 @@ class StepProcess:
             if not self._attached:
                 streams["stdin"] = subprocess.DEVNULL
                 for name, log in (("stdout", step.log_out), ("stderr", step.log_err)):
-                    if not paths.get(name):
-                        streams[name] = self._way_to(
-                            log.fileno() if log else _stderr(), step, stack
-                        )
+                    if log == subprocess.STDOUT:
+                        streams[name] = subprocess.STDOUT
+                    elif not paths.get(name):
+                        streams[name] = self._way_to(log_descriptor(log), step, stack)
             for name, path in paths.items():
                 if path:
                     streams[name] = stack.enter_context(
@@ -259,13 +258,6 @@ class StepProcess:
         for pid in members or ([] if self.trace.born else [first]):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
-
-
-def _stderr() -> int:
-    try:
-        return sys.stderr.fileno()
-    except (OSError, AttributeError):  # replaced by a notebook or a test runner
-        return 2
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import shutil
-import sys
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cwl_cuda.backends.base import Backend, Outcome, Step, take_grant
+from cwl_cuda.backends.base import Backend, Outcome, Step, log_descriptor, take_grant
 from cwl_cuda.backends.slurm import jobspec, spool, stepfile
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import read_text
@@ -153,6 +153,6 @@ def _relay_output(step: Step, reader: spool.SpoolReader) -> None:
     for chunk in reader.read():
         if step.watcher:
             step.watcher(chunk)
-        target = step.log_err or sys.stderr
-        with contextlib.suppress(OSError), open(target.fileno(), "wb", closefd=False) as raw:
+        target = log_descriptor(step.log_out if step.log_err == subprocess.STDOUT else step.log_err)
+        with contextlib.suppress(OSError), open(target, "wb", closefd=False) as raw:
             raw.write(chunk)
