@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+from pathlib import Path
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.values import MIB
@@ -77,6 +78,13 @@ def user_state() -> str:
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     return os.path.join(state, "cwl-cuda")
+
+
+def make_folder(path: str) -> None:
+    """Make a folder and its parents. Inside `user_state()`, other users cannot read it."""
+    if Path(path).is_relative_to(state := user_state()):
+        os.makedirs(state, 0o700, exist_ok=True)
+    os.makedirs(path, exist_ok=True)
 
 
 def check_version(found: int, known: int, where: str, what: str) -> None:

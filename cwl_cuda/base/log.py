@@ -2,10 +2,36 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Hashable, Iterator
 
 # A child of cwltool's logger, so that --quiet, --debug and --timestamps apply.
 logger = logging.getLogger("cwltool.cuda")
+
+_URL = re.compile(r"""://(?:[^/\s]*@)?([^\s?'"]*)(?:\?[^\s'"]*)?""")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def without_credentials(text: str) -> str:
+    """Remove the user part and the query from every URL in the text. Either can grant access."""
+    return _URL.sub(r"://\1", text)
+
+
+def safe_text(message: str) -> str:
+    """Return a message without credentials, and with its control characters escaped.
+
+    Messages quote the names and inputs of steps, which come from other people's files.
+    """
+    return _CONTROL.sub(lambda match: printable(match[0]), without_credentials(message))
+
+
+def make_safe(record: logging.LogRecord) -> bool:
+    """Apply `safe_text` to a log record. This is a filter for a logger."""
+    record.msg, record.args = safe_text(record.getMessage()), ()
+    return True
+
+
+logger.addFilter(make_safe)
 
 
 class Once:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from cwl_cuda.base.errors import CwlCudaError, nearest, suggest
-from cwl_cuda.base.log import logging_to_stderr
+from cwl_cuda.base.log import logging_to_stderr, safe_text
 from cwl_cuda.cli.options import add_options
 from cwl_cuda.runner.shims.compat import require_supported
 
@@ -109,7 +109,7 @@ def _reporting_errors(work: Callable[[], int]) -> int:
     except CwlCudaError as error:
         if "--debug" in sys.argv:
             raise
-        print(f"ERROR {error}", file=sys.stderr)
+        print(f"ERROR {safe_text(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

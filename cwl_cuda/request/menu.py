@@ -10,7 +10,7 @@ from typing import Any
 from cwl_cuda.base import values, words
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import MAX_BYTES, decode, read_text
-from cwl_cuda.base.log import logger
+from cwl_cuda.base.log import logger, without_credentials
 from cwl_cuda.base.yamlfile import Node, parse_yaml
 from cwl_cuda.request.instances import InstanceType
 
@@ -26,7 +26,7 @@ class _MalformedVersionError(Exception):
 def load_menu(source: str) -> tuple[InstanceType, ...]:
     """Return the types of a menu that stands alone, or is part of a cluster's configuration."""
     is_url = source.lower().startswith(("http://", "https://"))
-    name = re.sub(r"(?<=//)[^/]*@|\?.*", "", source) if is_url else source  # without credentials
+    name = without_credentials(source)
     text = decode(_download(source, name), name, _WHAT) if is_url else read_text(source, _WHAT)
     found = _find_types(parse_yaml(text, name))
     entries, types = found.mapping(), []

@@ -29,12 +29,13 @@ def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
     attempt.advice = advice_for("\n".join(texts)) if cause == OTHER else None
     reason = outcome.failure or outcome.detail or line or _complaint(attempt)
     has_log = any(streams) or (attempt.tail and attempt.exit_code is not None)
+    # Captured standard output may be the tool's data, so only the private log gets it.
+    messages = texts[1:] if attempt.captured[0] else texts
     return Evidence(
         cause=cause,
         reason=reason and shorten(secrets.hide_in(reason)),
         log=logs.keep(task.name, attempt.step.attempt, join_streams(streams)) if has_log else None,
-        # Standard output may be the tool's data, so it is shown only if there is nothing else.
-        last_lines=next(filter(None, map(last_lines, reversed(texts))), []),
+        last_lines=next(filter(None, map(last_lines, reversed(messages))), []),
     )
 
 
@@ -56,4 +57,6 @@ def _complaint(attempt: Attempt) -> str | None:
     if attempt.error:
         return str(attempt.error)
     errors = (r for r in attempt.held_log if r.levelno >= logging.ERROR and r.name == "cwltool")
-    return None if attempt.exit_code else next((record.getMessage() for record in errors), None)
+    if attempt.exit_code or not (record := next(errors, None)):
+        return None
+    return record.getMessage().partition("\n in {")[0]  # what follows is the outputs' data

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from cwl_cuda.base.files import user_state
+from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.base.log import Once
 from cwl_cuda.leases.folder import try_lock
 
@@ -52,7 +52,7 @@ class FailureLogs:
     def _own_folder(self) -> str:
         with self._lock:
             if not (self._folder and os.path.isdir(self._folder)):
-                os.makedirs(self._parent, 0o700 if self._prunes else 0o777, exist_ok=True)
+                make_folder(self._parent)
                 stamp = time.strftime("%Y%m%d-%H%M%S-")
                 self._folder = tempfile.mkdtemp(prefix=stamp, dir=self._parent)
                 if self._prunes:

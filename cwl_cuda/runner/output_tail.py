@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from cwl_cuda.base.log import without_credentials
 from cwl_cuda.base.values import MIB
 
 KEPT = MIB
@@ -74,8 +75,9 @@ class Secrets:
         return data[len(self._parts[0]) :] if stream.cut and self._parts else data
 
     def hide_in(self, text: str) -> str:
-        """Return text without them."""
-        return self.hide(Stream(text.encode(errors="replace"), False)).decode(errors="replace")
+        """Return the text without secrets, and without the credentials of any URL."""
+        hidden = self.hide(Stream(text.encode(errors="replace"), False))
+        return without_credentials(hidden.decode(errors="replace"))
 
 
 def join_streams(streams: list[bytes]) -> bytes:
@@ -91,4 +93,5 @@ def join_streams(streams: list[bytes]) -> bytes:
 def last_lines(text: str) -> list[str]:
     """Return the last few lines that hold anything, each by its end if it is long."""
     lines = [line.rstrip() for line in text.splitlines() if line.strip()][-_LINES:]
+    lines = [without_credentials(line) for line in lines]
     return [line if len(line) <= _WIDTH else f"...{line[-_WIDTH:]}" for line in lines]

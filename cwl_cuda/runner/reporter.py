@@ -13,7 +13,7 @@ from schema_salad.ref_resolver import uri_file_path
 
 from cwl_cuda.backends.base import Backend, Outcome
 from cwl_cuda.base.causes import OTHER, PHRASES
-from cwl_cuda.base.log import logger, plural, printable
+from cwl_cuda.base.log import logger, plural, printable, without_credentials
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.runner.cache import is_cacheable
 from cwl_cuda.runner.documents.tool import scattered_inputs
@@ -170,7 +170,7 @@ def _as_text(value: Any) -> str:
         location = str(value.get("location", "_:"))
         if location.startswith("file://"):
             return uri_file_path(location)
-        return str(value.get("basename", "") if location.startswith("_:") else location)
+        return _as_text(value.get("basename", "") if location.startswith("_:") else location)
     if isinstance(value, list):
         return f"[{', '.join(map(_as_text, value[:_LONGEST_INPUT]))}]"
-    return str(value)
+    return without_credentials(str(value))

@@ -13,7 +13,7 @@ from typing import Any
 from cwltool.process import Process, shortname
 
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.files import user_state
+from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.base.log import logger, printable
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.step_changes import parse_changes, read_values
@@ -101,7 +101,7 @@ def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any
 def note_sighting(tool: GpuTool, count: int) -> None:
     """Remember, for `plan`, that a tool used GPUs without asking."""
     with contextlib.suppress(OSError):
-        _sighting(tool).parent.mkdir(0o700, parents=True, exist_ok=True)
+        make_folder(str(_sighting(tool).parent))
         _sighting(tool).write_text(str(count))
 
 

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, cast
 
 from cwltool.context import RuntimeContext
@@ -90,13 +90,16 @@ class Folders:
         in --outdir, where it must not meet another run's.
         """
         name = secrets.token_hex(6)
-        if not context.rm_tmpdir:
-            getattr(context, _OUTDIRS).add(f"{context.tmp_outdir_prefix}{name}")
-        return cls(
+        folders = cls(
             f"{context.tmp_outdir_prefix}{name}",
             context.tmpdir or f"{context.tmpdir_prefix}{name}-tmp",
             context.stagedir or f"{context.tmpdir_prefix}{name}-stage",
         )
+        if not context.rm_tmpdir:  # there is no private folder around them
+            getattr(context, _OUTDIRS).add(folders.outdir)
+            for path in astuple(folders):
+                os.makedirs(path, 0o700, exist_ok=True)
+        return folders
 
     def applied_to(self, context: RuntimeContext) -> RuntimeContext:
         """Return a copy of the context, for a job that works in these folders."""

@@ -14,7 +14,7 @@ import stat
 import time
 from typing import Any
 
-from cwl_cuda.base.files import user_state
+from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.base.log import Once
 
 VERSION = 1
@@ -89,7 +89,7 @@ class History:
             return self._open(f"{stem}.{secrets.token_hex(4)}{ENDED}")
 
     def _open(self, path: str) -> int:
-        os.makedirs(self._folder, exist_ok=True)
+        make_folder(self._folder)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
         fd = os.open(path, flags, 0o644)
         info = os.fstat(fd)

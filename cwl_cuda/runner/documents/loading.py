@@ -4,12 +4,13 @@ import weakref
 from typing import Any
 
 from cwltool.context import LoadingContext
+from cwltool.loghandler import _logger as cwltool_logger
 from cwltool.process import Process, shortname
 from cwltool.workflow import default_make_tool
 from schema_salad.fetcher import DefaultFetcher, Fetcher
 
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.log import logger
+from cwl_cuda.base.log import logger, make_safe
 from cwl_cuda.request.dialects import FIELDS, Kind, kind_of
 from cwl_cuda.runner.documents.declarations import SECTIONS, Checker, take_blocks
 from cwl_cuda.runner.documents.mending import Mender
@@ -27,6 +28,7 @@ def loading_context(base: LoadingContext | None = None) -> LoadingContext:
     This also enables cwltool's extensions, and ours, for the whole process.
     """
     register_schemas()
+    cwltool_logger.addFilter(make_safe)
     context = base.copy() if base else LoadingContext()
     if context.fast_parser:
         logger.warning("--fast-parser is turned off: it drops CUDA hints and refuses requirements.")
