@@ -68,17 +68,19 @@ def test_the_step_of_a_killed_run_cannot_write_into_the_reruns_result(spawn, jou
 KEPT = tool("echo hours of work") | {"outputs": {"out": "stdout"}}
 
 
-def test_with_a_cache_running_steps_finish_after_a_failure_and_no_other_starts(spawn, journal):
+@pytest.mark.parametrize("cache", [[], ["--cachedir", "cache"]])
+def test_running_steps_finish_after_a_failure_and_no_other_starts(spawn, journal, cache):
     script = journal.script(
         f'[ "$1" != 0 ] || {{ {journal.barrier(2)}; exit 1; }}; {await_file("go")}'
     )
     each = step(tool(script, gpus()), range(4))
-    argv = ("--simulate", machine(2), "--parallel", "--cachedir", "cache", *REPORT)
+    argv = ("--simulate", machine(2), "--parallel", *cache, *REPORT)
     run = spawn(*argv, document(workflow(each=each)))
     run.await_log("Nothing new starts")
     write("go", "")
     result = run.result()
-    assert result.partial["each"][1] == "GPU-b\n" and "takes 1 step from the cache" in result.err
+    assert result.partial["each"][1] == "GPU-b\n"
+    assert ("takes 1 step from the cache" in result.err) == bool(cache)
     statuses = [entry["status"] for _, entry in sorted(reported().items())]
     assert statuses == ["permanentFail", "success", "stopped", "stopped"]
     assert sorted(journal.started) == ["0", "1"]

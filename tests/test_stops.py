@@ -97,12 +97,15 @@ def test_a_step_that_overruns_its_limit_has_failed_and_is_gone(cli, script):
     assert os.listdir("tmp") == os.listdir("state") == []
 
 
-def test_a_failure_stops_the_steps_beside_it_and_the_rest_of_the_scatter(cli):
+def test_after_a_failure_a_signal_ends_the_steps_that_still_run(spawn):
     fails = f"while [ `wc -l < {Path('pids').absolute()}` -lt 4 ]; do sleep 0.05; done; exit 3"
     each = tool(f'if [ "$1" = 0 ]; then {fails}; fi; {stubborn()}', gpus())
     argv = ("--simulate", machine(2), "--parallel", "--gpu-report", "run.json", *temporary())
-    result = cli(*argv, document(workflow(each=step(each, range(6)))))
-    assert (result.code, len(pids())) == (1, 4) and not any(map(alive, pids()))
+    run = spawn(*argv, document(workflow(each=step(each, range(6)))))
+    run.await_log("Nothing new starts")
+    assert len(pids()) == 4 and all(map(alive, pids()))
+    run.send_signal(signal.SIGINT)
+    assert run.result(GONE_WITHIN).code == 130 and not any(map(alive, pids()))
     statuses = [entry["status"] for entry in json.loads(Path("run.json").read_text())["steps"]]
     assert sorted(statuses) == ["permanentFail"] + ["stopped"] * 5
     assert os.listdir("tmp") == os.listdir("state") == []

@@ -66,11 +66,8 @@ class Dispatcher:
         """Run until the process ends, fails or is interrupted. Nothing of it is left running."""
 
         def on_failure() -> None:
-            if context.on_error == "continue":
-                return
-            self._backend.drain()
-            if not context.cachedir:  # there is nowhere to keep what the running steps make
-                self._backend.stop.set()
+            if context.on_error != "continue":
+                self._backend.drain()
 
         def on_end(outputs: Any, status: str) -> None:
             callback(outputs, status)
@@ -140,8 +137,8 @@ class Dispatcher:
         """After a failure, let the running steps finish."""
         if self._running and not self._backend.stop.is_set():
             logger.warning(
-                "Nothing new starts after a failure. Steps that are running finish first, so that "
-                "their results are cached. Ctrl-C ends them."
+                "Nothing new starts after a failure. The steps that are running finish first. "
+                "Ctrl-C ends them."
             )
         while self._running and not self._backend.stop.is_set():
             display.update(self._running, ())
