@@ -114,3 +114,9 @@ def test_frequent_clashes_end_the_sharing_and_lose_no_step(cli, nvml):
     result = cli(*AUTO, scatter(f"{script}; sleep 1.2; {leave}", 12))
     assert result.code == 0 and "often ran out of memory" in decision()["reason"]
     assert all(len(entry["attempts"]) <= 1 for entry in reported().values())
+
+
+def test_a_step_that_could_not_be_repeated_does_not_share(cli, nvml, journal):
+    script = journal.script(f"{nvml.allocate(100, 1)}; {SAMPLED}")
+    result = cli(*AUTO, scatter(script, 3, {"WorkReuse": {"enableReuse": False}}))
+    assert (result.code, journal.most_at_once) == (0, 1)

@@ -274,3 +274,24 @@ def test_provenance_has_each_attempts_gpu_and_one_result(cli, lone):
     assert {end["prov:activity"] for end in record["wasEndedBy"].values()} >= {*record["activity"]}
     kept = {path.read_text() for path in Path("ro/data").rglob("*") if path.is_file()}
     assert "GPU-b\n" in kept and "GPU-a\n" not in kept
+
+
+NO_REUSE = {"WorkReuse": {"enableReuse": False}}
+
+
+@pytest.mark.parametrize("says", ["no luck", "CUDA out of memory", "GPU has fallen off the bus"])
+@pytest.mark.parametrize(
+    ("requirements", "fields"), [(NO_REUSE, {}), ({}, {"permanentFailCodes": [1]})]
+)
+def test_a_step_that_must_not_be_repeated_runs_once(cli, journal, requirements, fields, says):
+    posts = tool(f"{journal.script()}; echo {says} >&2; exit 1", gpus() | requirements, **fields)
+    argv = ("--simulate", cards(40, 40, 80), "--parallel", "--on-error", "continue")
+    assert cli(*argv, document(workflow(each=step(posts, range(12))))).code == 1
+    assert sorted(map(int, journal.started)) == list(range(12))
+
+
+@pytest.mark.parametrize("option", [("--retries", 1), ("--for-step", "*:retries=1")])
+def test_it_is_repeated_if_retries_are_asked_for(cli, journal, option):
+    script = f"{journal.script()}; ! {FIRST} || {OUT_OF_GPU_MEMORY}"
+    path = document(tool(script, gpus() | NO_REUSE, permanentFailCodes=[1]))
+    assert (cli("--simulate", cards(40, 80), *option, path).code, len(journal.started)) == (0, 2)

@@ -66,7 +66,7 @@ class Step:
     attempt: int = 1
     tool: str | None = None  # its name in `plan`, which the steps of a scatter share
     workflow: str | None = None
-    repeatable: bool = True  # not if it may change its inputs
+    repeatable: bool = True  # whether it would be repeated after any failure
     rank: Rank = field(default_factory=Rank)  # the lowest goes first
     shares_on_estimate: bool = False  # set by `ready`: running out of memory is then not its fault
     avoid_gpus: frozenset[GpuRecord] = frozenset()  # where it has failed; only if others fit

@@ -28,9 +28,7 @@ _MOST_PROBES = 16  # counts above the least, under which a result is looked for
 
 def is_cacheable(task: Task) -> bool:
     """Tell whether the run has a cache, and the tool allows its use."""
-    if not task.context.cachedir:
-        return False
-    return bool((task.tool.get_requirement("WorkReuse")[0] or {}).get("enableReuse", True))
+    return bool(task.context.cachedir) and task.tool.allows_reuse
 
 
 class CacheError(CwlCudaError):

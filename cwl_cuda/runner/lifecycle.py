@@ -134,7 +134,7 @@ class TaskLifecycle:
             fit=fit,
             tool=self._reporter.tool_name(task),
             workflow=self._reporter.report.workflow,
-            repeatable=not task.tool.may_update_in_place,
+            repeatable=self._retries.is_repeatable(task),
             rank=rank,
             log_out=task.context.default_stdout,
             log_err=task.context.default_stderr,

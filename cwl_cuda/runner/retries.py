@@ -37,6 +37,8 @@ class Retries:
         asked = retries is not None or settings.retry_on or hint
         if task.in_place:
             return Rules(retries=0, why_none="It updates its inputs in place, so it runs once.")
+        if retries is None and (reason := _why_final(task)):
+            return Rules(retries=0, why_none=f"{reason} It is repeated only with --retries.")
         if not (asked or task.step.need.gpu or self._backend.repeats_cpu_steps):
             return Rules(
                 retries=0, why_none="With --retries, steps without a GPU are repeated too."
@@ -46,6 +48,13 @@ class Retries:
             any_cause=settings.retry_on == "any",
             ram_multiplier=(hint or MemoryRetry()).multiplier,
         )
+
+    def is_repeatable(self, task: Task) -> bool:
+        """Tell whether the tool allows a repeat, however it fails. Others must not risk sharing."""
+        tool = task.tool
+        given = tool.changes.get("retries", self._backend.settings.retries) is not None
+        harmless = tool.allows_reuse and not tool.tool.get("permanentFailCodes")
+        return (given or harmless) and not tool.may_update_in_place
 
     def after_success(self, attempt: Attempt) -> Decisions:
         """Return the failures that this success shows to be their steps' own."""
@@ -158,6 +167,15 @@ def blamed(attempt: Attempt) -> Sequence[GpuRecord]:
     if _cause(attempt) not in (GPU_FAULT, OTHER):
         return ()
     return [gpu for gpu in outcome.gpus if gpu.uuid in outcome.faulty or not outcome.faulty]
+
+
+def _why_final(task: Task) -> str | None:
+    """Return how the tool's author says that the last attempt must not be repeated, if they do."""
+    if not task.tool.allows_reuse:
+        return "Its WorkReuse says that it has side effects."
+    if task.attempts[-1].exit_code in task.tool.tool.get("permanentFailCodes", ()):
+        return "Its exit code is one of its permanentFailCodes."
+    return None
 
 
 def _cause(attempt: Attempt) -> str:

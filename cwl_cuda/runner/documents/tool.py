@@ -70,6 +70,11 @@ class GpuTool(DeferredTool):
         found = (each for each in self.requirements + self.hints if each.get("inplaceUpdate"))
         return any(str(each["class"]).endswith("InplaceUpdateRequirement") for each in found)
 
+    @property
+    def allows_reuse(self) -> bool:
+        """Whether WorkReuse allows a cached result. A tool that forbids it has side effects."""
+        return bool((self.get_requirement("WorkReuse")[0] or {}).get("enableReuse", True))
+
     def block(self, kind: Kind) -> Block | None:
         """Return the block of this kind that applies."""
         return next((block for block in reversed(self.blocks) if block.kind is kind), None)
