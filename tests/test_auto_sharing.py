@@ -120,3 +120,13 @@ def test_a_step_that_could_not_be_repeated_does_not_share(cli, nvml, journal):
     script = journal.script(f"{nvml.allocate(100, 1)}; {SAMPLED}")
     result = cli(*AUTO, scatter(script, 3, {"WorkReuse": {"enableReuse": False}}))
     assert (result.code, journal.most_at_once) == (0, 1)
+
+
+def test_any_lack_of_memory_on_a_shared_card_repeats_the_step_alone(cli, nvml):
+    goes_on = "case $1 in 0 | 2) echo 'CUDA out of memory; using the CPU' >&2;; esac"
+    result = cli(*AUTO, scatter(f"{nvml.allocate(4000, 10)}; {SAMPLED}; {goes_on}", 4))
+    assert result.code == 0
+    assert [history(reported()[name]) for name in ("each", "each_3")] == [
+        [None],
+        ["gpu-memory", None],
+    ]

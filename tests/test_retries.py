@@ -295,3 +295,26 @@ def test_it_is_repeated_if_retries_are_asked_for(cli, journal, option):
     script = f"{journal.script()}; ! {FIRST} || {OUT_OF_GPU_MEMORY}"
     path = document(tool(script, gpus() | NO_REUSE, permanentFailCodes=[1]))
     assert (cli("--simulate", cards(40, 80), *option, path).code, len(journal.started)) == (0, 2)
+
+
+BOLTZ = "WARNING: ran out of memory, skipping batch"
+COLABFOLD = "Could not predict 1UBQ. Not Enough GPU memory? RESOURCE_EXHAUSTED"
+
+
+@pytest.mark.parametrize("captured", [{}, {"stderr": "err.txt"}])
+@pytest.mark.parametrize("line", [BOLTZ, COLABFOLD])
+def test_a_result_that_was_dropped_for_lack_of_memory_is_made_on_a_larger_card(cli, line, captured):
+    drops = f"echo '{line}' >&2; yes progress | head -c 3000000 >&2"
+    script = f"mkdir folds; if {on('b')}; then echo fold > folds/a; else {drops}; fi"
+    folder = {"out": {"type": "Directory", "outputBinding": {"glob": "folds"}}}
+    path = document(tool(script, gpus(), outputs=folder, **captured))
+    result = cli("--simulate", cards(40, 80), "--cachedir", "cache", *REPORT, path)
+    (entry,) = reported().values()
+    assert history(entry) == ["gpu-memory", None] and line in entry["attempts"][0]["reason"]
+    assert [file["basename"] for file in result.json["out"]["listing"]] == ["a"]
+
+
+def test_a_dropped_result_is_a_failure_and_is_not_cached(cli, journal):
+    path = document(tool(journal.script(f"echo '{BOLTZ}'"), gpus()))
+    argv = ("--simulate", cards(40), "--cachedir", "cache", path)
+    assert ([cli(*argv).code, cli(*argv).code], len(journal.started)) == ([1, 1], 2)

@@ -83,6 +83,35 @@ MESSAGES = tuple(
 )
 
 
+# After these lines a program skips one of its inputs, and still exits with 0. They are plain
+# text, because all the output of every GPU step is searched for them.
+_DROPPED_RESULT = (
+    b"ran out of memory, skipping",  # Boltz, fairseq
+    b"Ran out of memory, skipping",
+    b". Not Enough GPU memory?",  # ColabFold
+)
+_ABOUT_MEMORY = re.compile(rb"memory|alloc|oom\b|status_|tensor|cache", re.IGNORECASE)
+
+
+def find_dropped_result(output: bytes) -> str | None:
+    """Return a line which says that a result was skipped for lack of GPU memory."""
+    for text in _DROPPED_RESULT:
+        if (at := output.find(text)) >= 0:
+            before = re.split(rb"[\r\n]", output[max(0, at - _OVERLAP) : at])[-1]
+            after = output[at : at + _OVERLAP].splitlines()[0]
+            return (before + after).decode(errors="replace").strip()
+    return None
+
+
+def find_lack_of_memory(output: bytes) -> str | None:
+    """Return any line which says that GPU memory ran out, even if the program went on."""
+    for line in filter(_ABOUT_MEMORY.search, output.splitlines()):
+        found = read_cause(line.decode(errors="replace"))
+        if found and found[0] == GPU_MEMORY:
+            return found[1]
+    return None
+
+
 def read_cause(output: str) -> tuple[str, str] | None:
     """Return the cause that the end of a failed GPU step's output gives, and the line with it.
 

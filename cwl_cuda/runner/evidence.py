@@ -1,16 +1,20 @@
 """Examining a failed attempt: its output is kept, and read for the cause."""
 
 import logging
+from dataclasses import replace
 
-from cwl_cuda.backends.base import Outcome
-from cwl_cuda.base.causes import OTHER
+from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.base.causes import GPU_MEMORY, OTHER
+from cwl_cuda.base.values import MIB
 from cwl_cuda.recovery.diagnosis import SEARCHED, Ending, advice_for, diagnose
+from cwl_cuda.recovery.messages import find_dropped_result, find_lack_of_memory
 from cwl_cuda.runner.documents.memory_retry import memory_retry_of
 from cwl_cuda.runner.failure_logs import FailureLogs
-from cwl_cuda.runner.output_tail import Secrets, Stream, join_streams, last_lines, read_end
+from cwl_cuda.runner.output_tail import Search, Secrets, Stream, join_streams, last_lines, read_end
 from cwl_cuda.runner.task import Attempt, Evidence
 
 _LONGEST_REASON = 500
+_SEARCHED_FILE = 16 * MIB  # at the end of captured output, which may be a huge data file
 
 
 def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
@@ -37,6 +41,26 @@ def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
         log=logs.keep(task.name, attempt.step.attempt, join_streams(streams)) if has_log else None,
         last_lines=next(filter(None, map(last_lines, reversed(messages))), []),
     )
+
+
+def searches_for(step: Step, may_repeat: bool) -> list[Search]:
+    """Return the searches for lines that make a step fail, even if it exits with 0."""
+    if step.shares_on_estimate and may_repeat:
+        return [find_dropped_result, find_lack_of_memory]
+    return [find_dropped_result] if step.gpu_count else []
+
+
+def with_hidden_failure(attempt: Attempt, outcome: Outcome, secrets: Secrets) -> Outcome:
+    """Turn a success into a failure, if the step's output shows that its result is incomplete."""
+    for search, line in attempt.tail.found.items() if attempt.tail else ():
+        if search is find_lack_of_memory and not outcome.shared:
+            continue  # it had the GPU to itself after all
+        files = (read_end(path, _SEARCHED_FILE).data for path in attempt.captured if path)
+        if found := line or next(filter(None, map(search, files)), None):
+            said = shorten(secrets.hide_in(found))
+            failure = f"it exited with {outcome.exit_code}, but had run out of GPU memory: {said}"
+            return replace(outcome, failure=failure, cause=GPU_MEMORY)
+    return outcome
 
 
 def shorten(reason: str) -> str:

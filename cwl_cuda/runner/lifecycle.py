@@ -29,7 +29,7 @@ from cwl_cuda.runner.cache import Cache, CacheEntry, CacheError, is_cacheable
 from cwl_cuda.runner.documents.tool import GpuTool
 from cwl_cuda.runner.driver import WorkflowDriver
 from cwl_cuda.runner.errors import as_workflow_errors
-from cwl_cuda.runner.evidence import examine
+from cwl_cuda.runner.evidence import examine, searches_for, with_hidden_failure
 from cwl_cuda.runner.failure_logs import FailureLogs
 from cwl_cuda.runner.images import Images
 from cwl_cuda.runner.needs import NeedEvaluator
@@ -196,8 +196,9 @@ class TaskLifecycle:
         job.run_command = functools.partial(self._run_command, attempt)
         job.set_attempt(step.attempt)
         task.in_place = job.updates_in_place()
-        if step.need.gpu or self._retries.rules(task).retries:
-            attempt.tail = OutputTail()
+        may_repeat = bool(self._retries.rules(task).retries)
+        if step.need.gpu or may_repeat:
+            attempt.tail = OutputTail(searches_for(step, may_repeat))
             step.watcher = attempt.tail.add
         attempt.context = self._provenance.begin(job, task.name)
         attempt.job = job
@@ -230,6 +231,10 @@ class TaskLifecycle:
             attempt.in_backend = False
         if outcome.stopped:
             raise WorkflowException(STOPPED)
+        if attempt.job.is_success(outcome.exit_code) and not outcome.failure:
+            attempt.outcome = outcome = with_hidden_failure(
+                attempt, outcome, self._reporter.secrets
+            )
         if outcome.failure:
             attempt.job.fail_with(outcome.exit_code)
         if not attempt.job.is_success(outcome.exit_code):

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from cwl_cuda.base.log import without_credentials
@@ -23,17 +23,23 @@ class Stream(NamedTuple):
     cut: bool
 
 
-class OutputTail:
-    """Keeps the end of what it is given."""
+Search = Callable[[bytes], str | None]
 
-    def __init__(self) -> None:
+
+class OutputTail:
+    """Keeps the end of a stream, and the first line that each search finds anywhere in it."""
+
+    def __init__(self, searches: Iterable[Search] = ()) -> None:
+        self.found: dict[Search, str | None] = dict.fromkeys(searches)
         self._data = bytearray()
         self._cut = False
         self._lock = threading.Lock()
 
     def add(self, chunk: bytes) -> None:
-        """Take more."""
+        """Take the next piece of the stream."""
         with self._lock:
+            for search, line in self.found.items():  # a line may have begun in the piece before
+                self.found[search] = line or search(bytes(self._data[-_WIDTH:]) + chunk)
             self._data += chunk
             if len(self._data) > KEPT:
                 del self._data[:-KEPT]
@@ -45,14 +51,14 @@ class OutputTail:
             return Stream(bytes(self._data), self._cut)
 
 
-def read_end(path: str) -> Stream:
+def read_end(path: str, limit: int = KEPT) -> Stream:
     """Return the end of a captured stream. The step may have put anything in the file's place."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISREG(status.st_mode):
-                file.seek(max(0, status.st_size - KEPT))
-                return Stream(file.read(KEPT), status.st_size > KEPT)
+                file.seek(max(0, status.st_size - limit))
+                return Stream(file.read(limit), status.st_size > limit)
     except OSError:
         pass
     return Stream(b"", False)
