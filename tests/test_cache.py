@@ -1,6 +1,5 @@
-"""--cachedir and --provenance."""
+"""--cachedir, with GPUs and with several runs."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -106,56 +105,3 @@ def test_plain_cwltools_cache_serves_steps_without_gpus(cli, spawn, journal):
     path = document(tool(journal.script()))
     assert spawn(*CACHE, path, program="cwltool").result().code == 0
     assert (cli(*CACHE, path).code, len(journal.started)) == (0, 1)
-
-
-def provenance():
-    return json.loads(Path("ro/metadata/provenance/primary.cwlprov.json").read_text())
-
-
-@pytest.mark.contract
-@pytest.mark.parametrize("options", [[], ["--parallel"], ["--parallel", *CACHE]])
-def test_provenance_records_every_step_with_its_gpus(cli, options):
-    process = workflow(each=step(tool(requirements=gpus()), range(6)), cpu=step(tool()))
-    outputs = cli("--simulate", machine(), "--provenance", "ro", *options, document(process)).json
-    record = provenance()
-    names = {
-        key: value["prov:label"].rpartition("/")[2] for key, value in record["activity"].items()
-    }
-    assert {"cpu", "each", *(f"each_{n}" for n in range(2, 7))} <= set(names.values())
-    assert {end["prov:activity"] for end in record["wasEndedBy"].values()} >= names.keys()
-    had = {
-        names[link["prov:activity"]]: agent
-        for link in record["wasAssociatedWith"].values()
-        if "gpu:uuid" in (agent := record["agent"][link["prov:agent"]])
-    }
-    assert [had[name]["gpu:uuid"] for name in sorted(had)] == [
-        out.strip() for out in outputs["each"]
-    ]
-    assert [had["each"][f"gpu:{key}"] for key in ("model", "driverVersion", "cpus")] == [
-        "NVIDIA A100",
-        "550.54.15",
-        "0-7",
-    ]
-
-
-@pytest.mark.contract
-def test_provenance_of_a_lone_tool(cli):
-    assert (
-        cli(
-            "--simulate", machine(), "--provenance", "ro", document(tool(requirements=gpus(2)))
-        ).code
-        == 0
-    )
-    assert {agent.get("gpu:uuid") for agent in provenance()["agent"].values()} >= {"GPU-a", "GPU-b"}
-
-
-def test_provenance_records_cached_steps(cli):
-    argv = (
-        "--simulate",
-        machine(),
-        "--parallel",
-        *CACHE,
-        document(workflow(only=step(tool(requirements=gpus())))),
-    )
-    assert (cli(*argv).code, cli("--provenance", "ro", *argv).code) == (0, 0)
-    assert any(value["prov:label"].endswith("/only") for value in provenance()["activity"].values())

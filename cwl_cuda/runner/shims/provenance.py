@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import functools
+import io
+import os
 import threading
 import uuid
 from typing import Any, cast
@@ -48,6 +51,8 @@ class Provenance:
         self.lock = threading.RLock()  # for the main thread to hold while it runs the workflow
         self._process, self._job_order, self._context = process, job_order, context
         self._begun = False
+        if context.research_obj:
+            _allow_file_literals()
         if context.research_obj and not isinstance(process, Workflow):
             process.provenance_object = process.parent_wf = _lone_profile(context)
 
@@ -109,6 +114,22 @@ class Provenance:
             kind = {"prov:type": namespace["Device"], "prov:label": f"GPU {gpu.uuid}"}
             agent = document.agent(uuid.uuid4().urn, kind | attributes)
             document.wasAssociatedWith(context.process_run_id, agent)
+
+
+@functools.cache
+def _allow_file_literals() -> None:
+    """Store a File literal before cwltool records it. cwltool would try to open its location."""
+    from cwltool.cwlprov.provenance_profile import ProvenanceProfile
+
+    plain = ProvenanceProfile.declare_file
+
+    def declare_file(self: Any, value: Any) -> Any:
+        if str(value.get("location")).startswith("_:") and "contents" in value:
+            stored = self.research_object.add_data_file(io.BytesIO(value["contents"].encode()))
+            value["checksum"] = f"sha1${os.path.basename(stored)}"
+        return plain(self, value)
+
+    ProvenanceProfile.declare_file = declare_file  # type: ignore[method-assign]
 
 
 def _lone_profile(context: Any) -> Any:
