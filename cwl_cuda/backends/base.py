@@ -93,6 +93,7 @@ class Outcome:
     detail: str | None = None  # how that is known, in words
     faulty: Sequence[str] = ()  # the UUIDs of those of its GPUs that report a fault
     ram_mib: int | None = None  # what it was given, where that was not the step's to say
+    cut_off: Sequence[str] = ()  # files that a leftover process was writing when it was ended
     unasked_gpus: int = 0  # on how many a step without a request was seen
 
 

@@ -1,7 +1,12 @@
 """Examining a failed attempt: its output is kept, and read for the cause."""
 
 import logging
+import os
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+from cwltool.errors import WorkflowException
 
 from cwl_cuda.backends.base import Outcome, Step
 from cwl_cuda.base.causes import GPU_MEMORY, OTHER
@@ -11,6 +16,7 @@ from cwl_cuda.recovery.messages import find_dropped_result, find_lack_of_memory
 from cwl_cuda.runner.documents.memory_retry import memory_retry_of
 from cwl_cuda.runner.failure_logs import FailureLogs
 from cwl_cuda.runner.output_tail import Search, Secrets, Stream, join_streams, last_lines, read_end
+from cwl_cuda.runner.results.objects import container_of, paths_in
 from cwl_cuda.runner.task import Attempt, Evidence
 
 _LONGEST_REASON = 500
@@ -61,6 +67,18 @@ def with_hidden_failure(attempt: Attempt, outcome: Outcome, secrets: Secrets) ->
             failure = f"it exited with {outcome.exit_code}, but had run out of GPU memory: {said}"
             return replace(outcome, failure=failure, cause=GPU_MEMORY)
     return outcome
+
+
+def refuse_cut_off(files: Sequence[str], outputs: Any, opened: set[str]) -> None:
+    """Raise if an output is, holds or was read from a file that its writer did not finish."""
+    used = paths_in([outputs, [{"class": "File", "location": location} for location in opened]])
+    for path in files:
+        if container_of(path, used):
+            raise WorkflowException(
+                f"the output {os.path.basename(path)} is incomplete: a process that the command "
+                "left behind was still writing it, and had to be ended. Make the command wait "
+                "for its background processes, or end them."
+            )
 
 
 def shorten(reason: str) -> str:

@@ -29,7 +29,7 @@ from cwl_cuda.runner.cache import Cache, CacheEntry, CacheError, is_cacheable
 from cwl_cuda.runner.documents.tool import GpuTool
 from cwl_cuda.runner.driver import WorkflowDriver
 from cwl_cuda.runner.errors import as_workflow_errors
-from cwl_cuda.runner.evidence import examine, searches_for, with_hidden_failure
+from cwl_cuda.runner.evidence import examine, refuse_cut_off, searches_for, with_hidden_failure
 from cwl_cuda.runner.failure_logs import FailureLogs
 from cwl_cuda.runner.images import Images
 from cwl_cuda.runner.needs import NeedEvaluator
@@ -235,6 +235,8 @@ class TaskLifecycle:
             attempt.outcome = outcome = with_hidden_failure(
                 attempt, outcome, self._reporter.secrets
             )
+        if outcome.cut_off:
+            attempt.job.inspect_outputs(functools.partial(refuse_cut_off, outcome.cut_off))
         if outcome.failure:
             attempt.job.fail_with(outcome.exit_code)
         if not attempt.job.is_success(outcome.exit_code):

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from cwl_cuda.backends.base import STOPPED, Outcome, Step, log_descriptor
+from cwl_cuda.backends.local import late_writers
 from cwl_cuda.backends.local.container import Container
 from cwl_cuda.backends.local.relay import Relay
 from cwl_cuda.backends.stop import Stop
@@ -67,6 +68,7 @@ class StepProcess:
             how = replace(how, engine_flags=[*how.engine_flags, *flags])
         self._how = how
         self._beat: Callable[[], None] | None = None
+        self._cut_off: list[str] = []
 
     def members(self) -> set[int]:
         """Return its living processes, once it has started."""
@@ -100,6 +102,7 @@ class StepProcess:
             ended=time.time(),
             cause=cause,
             detail=detail,
+            cut_off=self._cut_off,
         )
 
     def _container_ran_out_of_memory(self, since: float, stop: Stop) -> bool:
@@ -120,13 +123,55 @@ class StepProcess:
         # Ctrl-C reaches a step in the runner's group directly, and may end it first.
         if process.returncode and not (self._own_session or self._attached) and stop.wait(0.02):
             failure = failure or STOPPED
+        on_host = not (self._container or self._attached)
+        if not failure and on_host and self._has_left_any(process.pid, began):
+            failure = self._await_writers(step.name, stop, began)
+            # On a GPU they would disturb the next step. Elsewhere plain cwltool leaves them too.
+            must_end = self._own_session or self._cut_off
+            if not failure and must_end and self.trace.members():
+                logger.warning("[job %s] left processes running; they are ended", step.name)
+                self._end(process, grace)
         if failure or (self._container and process.returncode < 0):
             self._end(process, grace)
-        elif self._own_session and not self._container and self._has_left_any(process.pid, began):
-            # They would be on the GPUs when the next step gets them.
-            logger.warning("[job %s] left processes running; they are ended", step.name)
-            self._end(process, grace)
         return process.wait(), failure
+
+    def _await_writers(self, name: str, stop: Stop, began: float) -> str | None:
+        """Wait for leftover processes that still write the step's files. Return any failure."""
+        writers = late_writers.LateWriters(self.trace.members, self._command.cwd)
+        exited, announced = time.monotonic(), False
+        while writers.are_active():
+            waited = time.monotonic() - exited
+            if failure := self._reason_to_end(stop, began):
+                return failure
+            if waited > late_writers.LONGEST_WAIT:
+                self._cut_off = sorted(writers.files)
+                break
+            if writers.files and waited > 1 and not announced:
+                announced = True
+                logger.info("[job %s] waits for a process that writes %s", name, min(writers.files))
+            self._keep_lease()
+            self._pause(stop, min(0.02 + waited / 10, _LOOK))
+        return None
+
+    def _reason_to_end(self, stop: Stop, began: float) -> str | None:
+        limit = self._command.time_limit
+        if stop.is_set():
+            return STOPPED
+        if limit and time.monotonic() - began >= limit:
+            return f"it exceeded its time limit of {limit} seconds"
+        return None
+
+    def _keep_lease(self) -> None:
+        if self._lease:
+            self._lease.restore()
+            if self._beat:
+                self._beat()
+
+    def _pause(self, stop: Stop, seconds: float, exited: int | None = None) -> None:
+        """Sleep, and begin to relay any output that comes meanwhile."""
+        stop.wait(seconds, exited, *(relay.awaited for relay in self._relays.values()))
+        for relay in self._relays.values():
+            relay.attend()
 
     def _has_left_any(self, leader: int, began: float) -> bool:
         def younger() -> list[int]:
@@ -194,22 +239,16 @@ class StepProcess:
         with _exit_signal(process.pid) as exited:
             while process.poll() is None:
                 now = time.monotonic()
-                if stop.is_set():
-                    return STOPPED
-                if limit and now - began >= limit:
-                    return f"it exceeded its time limit of {limit} seconds"
+                if failure := self._reason_to_end(stop, began):
+                    return failure
                 if now - measured >= 1 and not self._attached:
                     measured, peak = now, max(peak, self._resident_bytes(process))
-                if self._lease and now - began > _LOOK / 2:
-                    self._lease.restore()
-                    if self._beat:
-                        self._beat()
+                if now - began > _LOOK / 2:
+                    self._keep_lease()
                 pause = _LOOK if self._lease else 1.0
                 pause = 0.02 if exited is None or self._awaits_container() else pause
                 pause = min(pause, began + limit - now) if limit else pause
-                stop.wait(pause, exited, *(relay.awaited for relay in self._relays.values()))
-                for relay in self._relays.values():
-                    relay.attend()
+                self._pause(stop, pause, exited)
         if peak:
             logger.info("[job %s] Max memory used: %dMiB", name, peak // MIB)
         return None

@@ -50,6 +50,7 @@ class _Routed:
     image: str | None = None  # fetched before the job was made
     _cidfile: str | None = None
     builder: Any
+    collect_outputs: Callable[..., Any]
     environment: MutableMapping[str, str]
     generatefiles: Any
     inplace_update: bool
@@ -76,6 +77,27 @@ class _Routed:
     def fail_with(self, code: int) -> None:
         """Make the job fail, whatever the tool's codes say. Its outputs are still collected."""
         self.successCodes, self.temporaryFailCodes, self.permanentFailCodes = [], [], [code]
+
+    def inspect_outputs(self, check: Callable[[Any, set[str]], None]) -> None:
+        """Call `check` with the collected outputs, and the locations that were read for them.
+
+        If it raises WorkflowException, the job fails.
+        """
+        collect, make_access = self.collect_outputs, self.builder.make_fs_access
+        opened: set[str] = set()
+
+        def make_recording_access(basedir: str) -> Any:
+            access = make_access(basedir)
+            plain_open = access.open
+            access.open = lambda location, mode: opened.add(location) or plain_open(location, mode)  # type: ignore[func-returns-value]
+            return access
+
+        def collect_and_check(*args: Any) -> Any:
+            outputs = collect(*args)
+            check(outputs, opened)
+            return outputs
+
+        self.collect_outputs, self.builder.make_fs_access = collect_and_check, make_recording_access
 
     def create_runtime(self, env: MutableMapping[str, str], context: RuntimeContext) -> Any:
         # With a count in sight cwltool adds --gpus=N, which means GPUs 0 to N-1.
