@@ -71,7 +71,7 @@ def both(spawn, *argv):
 
         def common(text, top=top):
             text = re.sub(r"CWL_CUDA_DISABLE=.", "", text.replace(str(top), "TOP"))
-            return re.sub(r"TOP/(tmp|o)/[\w/-]+", r"TOP/\1/RANDOM", text)
+            return re.sub(r"TOP/(tmp|o|cache)/[\w/-]+", r"TOP/\1/RANDOM", text)
 
         files = [path for path in top.rglob("*") if path.is_file() and "cache" not in path.parts]
         left = sorted((len(path.relative_to(top).parts), common(path.name)) for path in files)

@@ -63,7 +63,7 @@ def test_a_range_takes_a_result_made_with_any_count_in_it(cli, journal, monkeypa
     for mask in masks:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
         seen.append(cli(*argv).printed)
-    assert seen[0] == seen[1] and len(journal.started) == len(list(Path("cache").iterdir())) - 1
+    assert seen[0] == seen[1] and len(journal.started) == 1
 
 
 def test_a_count_outside_the_range_is_no_hit(cli, journal):
@@ -100,8 +100,44 @@ def test_a_failure_is_not_cached(cli, journal):
     assert (codes, len(journal.started)) == ([1, 0, 0], 2)
 
 
+def staging(entry):
+    return {"InitialWorkDirRequirement": {"listing": [{"entryname": "staged", "entry": entry}]}}
+
+
+def on_disk(kind, path):
+    return {"type": kind, "default": {"class": kind, "location": path}}
+
+
+BOUND = {"type": "string", "default": "x", "inputBinding": {}}
+UNBOUND = {"type": "string", "default": "x"}
+LITERAL = {"type": "File", "default": {"class": "File", "basename": "f", "contents": "x"}}
+
+
 @pytest.mark.contract
-def test_plain_cwltools_cache_serves_steps_without_gpus(cli, spawn, journal):
-    path = document(tool(journal.script()))
+@pytest.mark.parametrize(
+    ("inputs", "requirements", "left_out"),
+    [
+        ({"n": BOUND}, staging("$(inputs.n)"), None),
+        ({"n": on_disk("File", "a/f")}, staging("$(inputs.n)"), None),
+        ({"n": UNBOUND}, staging("$(inputs.n)"), "the input n"),
+        ({"n": UNBOUND}, staging("$(inputs)"), "the inputs of an expression"),
+        ({}, staging("ram=$(runtime.ram)"), "the cores or the RAM"),
+        ({"n": on_disk("Directory", "a")}, {}, "a folder's contents"),
+        ({"n": LITERAL}, {}, "the contents of a File literal"),
+        ({"m": on_disk("File", "a/f"), "n": on_disk("File", "b/f")}, {}, "which of two files"),
+        (
+            {},
+            {"InitialWorkDirRequirement": {"listing": [{"class": "File", "location": "a/f"}]}},
+            "the contents of a staged file",
+        ),
+    ],
+)
+def test_an_entry_of_plain_cwltool_is_used_only_if_its_key_left_nothing_out(
+    cli, spawn, journal, inputs, requirements, left_out
+):
+    write("a/f", "a"), write("b/f", "b")
+    path = document(tool(journal.script(name="x"), requirements, inputs=inputs))
     assert spawn(*CACHE, path, program="cwltool").result().code == 0
-    assert (cli(*CACHE, path).code, len(journal.started)) == (0, 1)
+    result = cli(*CACHE, path)
+    assert (result.code, len(journal.started)) == (0, 2 if left_out else 1)
+    assert (f"the old key leaves out {left_out}" in result.err) == bool(left_out)

@@ -395,3 +395,51 @@ def test_an_image_that_cannot_be_had_fails_its_steps_without_waiting_for_a_gpu(s
     each = tool(requirements=gpus() | {"DockerRequirement": {"dockerImageId": "absent"}})
     result = spawn(*simulate, "--parallel", document(workflow(each=step(each, range(3))))).result()
     assert result.code == 33 and "Docker image absent not found" in result.err
+
+
+@pytest.mark.parametrize("name", ["docker", "podman4"])
+def test_the_cache_knows_a_rebuilt_image_and_a_hit_needs_no_image(cli, engine, lab, name):
+    options, program = engine(name)[0], name.rstrip("4")
+
+    def build(version):
+        settings = ["-c", "ENV PATH=/bin", "-c", f"ENV VERSION={version}"]
+        argv = [program, "import", *settings, lab.path / "img/rootfs.tar", "localhost/rebuilt:1"]
+        subprocess.run(argv, check=True, capture_output=True)
+
+    path = document(contained("localhost/rebuilt:1", "echo $VERSION"))
+    argv = (*options, "--cachedir", "cache", path)
+    build(1)
+    assert cli(*argv).printed == "1" and "Using cached" in cli(*argv).err
+    build(2)
+    result = cli(*argv)
+    assert result.printed == "2" and "runs again: the image changed" in result.err
+    subprocess.run([program, "rmi", "localhost/rebuilt:1"], check=True, capture_output=True)
+    assert cli(*argv).printed == "2"
+
+
+def test_the_cache_knows_a_rebuilt_image_file(cli, engine):
+    options, image = engine("apptainer")
+    path = document(contained(os.path.abspath(shutil.copy(image, "own.sif")), "echo ran"))
+    argv = (*options, "--cachedir", "cache", path)
+    assert cli(*argv).printed == "ran" and "Using cached" in cli(*argv).err
+    with open("own.sif", "ab") as file:
+        file.write(bytes(4096))
+    assert "runs again: the image changed" in cli(*argv).err
+
+
+def test_the_cache_knows_the_engines_arguments(cli, engine):
+    path = document(contained(engine("docker")[1], "cat /ref/name"))
+    for genome in ("hg19", "hg38"):
+        folder = os.path.dirname(write(f"{genome}/name", genome))
+        result = cli("--cachedir", "cache", "--engine-args", f"-v {folder}:/ref", path)
+        assert result.printed == genome
+    assert "runs again: the engine's arguments changed" in result.err
+
+
+def test_an_old_entry_is_used_unless_the_image_is_newer(cli, spawn, engine):
+    path = document(contained(engine("docker")[1], "echo ran"))
+    assert spawn("--cachedir", "cache", path, program="cwltool").result().code == 0
+    shutil.copytree("cache", "aged")
+    os.utime(next(Path("aged").glob("*.status")), (1e9, 1e9))
+    assert "Using cached" in cli("--cachedir", "cache", path).err
+    assert "the image is newer than the old entry" in cli("--cachedir", "aged", path).err

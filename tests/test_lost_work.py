@@ -148,8 +148,7 @@ def test_a_cached_workflow_that_is_killed_again_and_again_loses_nothing(spawn, j
         return {key: [file["checksum"] for file in files] for key, files in result.json.items()}
 
     def cached():
-        entries = (status for status in Path("cache").rglob("*.status"))
-        done = (entry.with_suffix("") for entry in entries if entry.read_text() == "success")
+        done = (manifest.with_suffix("") for manifest in Path("cache").rglob("*.json"))
         lines = ((folder / "made").read_text().splitlines() for folder in done)
         return {
             f"first-{made[0].split()[0]}" if len(made) == 3 else f"second-{made[0].split()[0]}-1"

@@ -78,7 +78,7 @@ def test_a_step_that_shared_is_repeated_alone(cli, how):
 
 
 def test_a_message_counts_only_when_the_step_has_failed(cli):
-    says = "echo 'ran out of memory, skipping batch'"
+    says = "echo 'CUDA out of memory; trying a smaller batch'"
     argv = ("--simulate", cards(40, 80), *REPORT)
     assert cli(*argv, document(tool(says, gpus()))).code == 0 and history(only()) == [None]
     made = {"out": {"type": "File", "outputBinding": {"glob": "made"}}}

@@ -343,6 +343,15 @@ def test_a_prologue_reaches_the_tool_and_a_bad_one_is_explained(site):
         )
 
 
+def test_another_prologue_is_a_miss_in_the_cache(site):
+    argv = (*SLURM, "--cachedir", "cache", "--slurm-prologue", "p.sh", document(tool("echo $V")))
+    for version, hits in (("1", 0), ("1", 1), ("2", 0)):
+        write("p.sh", f"export V={version}")
+        result = site.run(*argv)
+        assert (result.printed, result.err.count("Using cached")) == (version, hits)
+    assert "runs again: the prologue changed" in result.err
+
+
 def test_steps_go_as_one_array_and_a_failed_element_is_repeated_alone(site, watch):
     watch("sbatch", 'echo "$@" >> asked; exec "$real" "$@"')
     each = tool(f"[ $1 != 2 ] || ! {FIRST} || exit 75; echo $1", temporaryFailCodes=[75])

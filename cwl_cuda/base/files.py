@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 from cwl_cuda.base.errors import CwlCudaError
@@ -71,6 +72,18 @@ def write_atomically(path: str, text: str, mode: int = 0o666) -> None:
 def _is_stream(path: str) -> bool:
     """Tell a pipe or a device, such as /dev/stdout, which must be written to and not replaced."""
     return os.path.exists(path) and not os.path.isfile(path)
+
+
+def remove_tree(root: str) -> None:
+    """Remove a folder that a step has worked in, as far as that can be done."""
+    shutil.rmtree(root, ignore_errors=True)
+    if os.path.exists(root):  # a tool has made a folder read-only
+        for folder, children, _ in os.walk(root):
+            for path in (os.path.join(folder, child) for child in children):
+                with contextlib.suppress(OSError):
+                    if not os.path.islink(path):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def user_state() -> str:

@@ -20,6 +20,8 @@ from cwl_cuda.runner.lifecycle import TaskLifecycle
 from cwl_cuda.runner.needs import NeedEvaluator
 from cwl_cuda.runner.progress import ProgressDisplay
 from cwl_cuda.runner.reporter import Reporter
+from cwl_cuda.runner.results.cache import Cache
+from cwl_cuda.runner.results.kept import Finished
 from cwl_cuda.runner.shims.deferred_tool import Callback
 from cwl_cuda.runner.shims.provenance import Provenance
 from cwl_cuda.runner.stages import Stages
@@ -40,7 +42,16 @@ class _Interrupted(BaseException):
 class Dispatcher:
     """Runs one process to its end."""
 
-    def __init__(self, backend: Backend, needs: NeedEvaluator, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        needs: NeedEvaluator,
+        reporter: Reporter,
+        cache: Cache | None,
+        finished: list[Finished],
+    ) -> None:
+        self._finished = finished
+        self._cache = cache
         self.signal: int | None = None
         self.error: BaseException | None = None  # to raise once the finished outputs are safe
         self._backend = backend
@@ -77,7 +88,14 @@ class Dispatcher:
         provenance = Provenance(process, job_order, context)
         driver = WorkflowDriver(Stages(process), provenance, self._backend.parallel, on_failure)
         tasks = TaskLifecycle(
-            self._backend, self._needs, driver, self._reporter, provenance, context
+            self._backend,
+            self._needs,
+            driver,
+            self._reporter,
+            provenance,
+            self._cache,
+            self._finished,
+            context,
         )
         display = ProgressDisplay(self._backend, driver, self._reporter)
         set_receiver(context, driver)

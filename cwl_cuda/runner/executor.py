@@ -25,6 +25,8 @@ from cwl_cuda.runner.documents.loading import require_loaded_here
 from cwl_cuda.runner.errors import as_workflow_errors
 from cwl_cuda.runner.needs import NeedEvaluator
 from cwl_cuda.runner.reporter import Reporter
+from cwl_cuda.runner.results.cache import Cache
+from cwl_cuda.runner.results.outputs import RunOutputs
 from cwl_cuda.runner.survey import (
     adopt_job_requirements,
     check_before_run,
@@ -32,7 +34,7 @@ from cwl_cuda.runner.survey import (
     warn_of_idle_placements,
 )
 from cwl_cuda.runner.tailoring import change_steps
-from cwl_cuda.runner.workspace import Workspace, open_workspace
+from cwl_cuda.runner.workspace import open_workspace
 
 _LONG_LIST = 100
 
@@ -53,7 +55,8 @@ class GpuExecutor(JobExecutor):
         self._max_cores = max_cores
         self._folders: list[str] = []
         self._reporter: Reporter | None = None
-        self._error: BaseException | None = None
+        self._outputs: RunOutputs
+        self._cache: Cache | None = None
 
     def execute(
         self,
@@ -73,42 +76,21 @@ class GpuExecutor(JobExecutor):
                 context, self._folders = workspace.context, workspace.roots
                 if context.validate_only:
                     return SingleJobExecutor().execute(process, job_order, context, logger)
-                self.output_dirs = workspace.outdirs
-                self._reporter = self._error = None
+                self._outputs = RunOutputs(process, workspace)
+                self._reporter = self._cache = None
+                self.output_dirs = set()
+                context = context.copy()
+                context.outdir = None  # so that cwltool leaves the delivery to us
+                status = None
                 try:
-                    return self._run_and_deliver(process, job_order, workspace, logger)
+                    outputs, status = super().execute(process, job_order, context, logger)
                 finally:
+                    kept = None if status == "success" else self._outputs.keep_the_rest()
+                    if self._cache:
+                        self._cache.close()
                     if self._reporter:
-                        self._reporter.conclude()
-
-    def _run_and_deliver(
-        self, process: Process, job_order: Any, workspace: Workspace, log: logging.Logger
-    ) -> tuple[Any, str]:
-        """Whatever goes wrong, finished outputs reach --outdir, or are kept in a named place."""
-        context, kept = workspace.context, f"kept under {self._folders[0]}"
-        try:
-            outputs, status = super().execute(process, job_order, context, log)
-        except BaseException as error:
-            if not (self.final_output and self.final_output[0]):
-                raise
-            workspace.keep = True
-            if not isinstance(error, OSError):
-                logger.warning("The outputs that have not reached --outdir are %s.", kept)
-                raise
-            raise CwlCudaError(
-                f"the outputs could not be moved to {context.outdir}: {error}\nThey are {kept}."
-            ) from error
-        if self._error is None:
-            return outputs, status
-        if self._reporter and self._reporter.finished:
-            if outputs is not None:
-                logger.warning("The outputs that were finished are in %s.", context.outdir)
-            elif not context.cachedir:
-                workspace.keep = True
-                logger.warning("What the finished steps made is %s.", kept)
-        if isinstance(self._error, WorkflowException | CwlCudaError | SystemExit):
-            raise self._error
-        raise WorkflowException(str(self._error)) from self._error
+                        self._reporter.conclude(kept)
+                return outputs, status
 
     def run_jobs(
         self,
@@ -124,7 +106,8 @@ class GpuExecutor(JobExecutor):
         backend = load_backend(settings, parallel=self._parallel, max_cores=self._max_cores)
         needs = NeedEvaluator(settings)
         self._reporter = reporter = Reporter(process, context, settings)
-        dispatcher = Dispatcher(backend, needs, reporter)
+        self._cache = Cache(context.cachedir, backend) if context.cachedir else None
+        dispatcher = Dispatcher(backend, needs, reporter, self._cache, self._outputs.finished)
         if settings.simulate:
             logger.info("The GPUs are simulated (%s): steps run here, unbound.", settings.simulate)
         with on_signals(dispatcher.interrupt):
@@ -134,7 +117,6 @@ class GpuExecutor(JobExecutor):
                     backend.cachedir = context.cachedir
                     backend.open([*self._folders, *filter(None, [context.cachedir])])
                     dispatcher.run(process, job_order_object, self.output_callback, context)
-                    self._error = dispatcher.error
             except Exception:
                 if not dispatcher.signal:  # else it is only the noise of being interrupted
                     raise
@@ -146,6 +128,22 @@ class GpuExecutor(JobExecutor):
                     logger.error("%s", error)
         if dispatcher.signal:
             _pass_on(dispatcher.signal)
+        self._deliver(dispatcher.error)
+
+    def _deliver(self, error: BaseException | None) -> None:
+        """Deliver the outputs that there are, and only then raise any error of the run."""
+        if self.final_output and (outputs := self.final_output[0]) is not None:
+            if self._cache:
+                self._cache.outlive_steps()
+            checksums = self._cache.checksums if self._cache else None
+            failed = self.final_status[0] != "success"
+            self.final_output[0] = self._outputs.deliver(dict(outputs), failed, checksums)
+            if error and self._outputs.delivered_any:
+                logger.warning("The outputs that were finished are in %s.", self._outputs.outdir)
+        if isinstance(error, WorkflowException | CwlCudaError | SystemExit):
+            raise error
+        if error:
+            raise WorkflowException(str(error)) from error
 
 
 def _pass_on(number: int) -> None:

@@ -34,12 +34,16 @@ class Images:
         """The tasks that wait."""
         return [task for fetch in self._fetches.values() for task in fetch.tasks]
 
-    def holds(self, task: Task) -> bool:
-        """Keep a task whose image is not at hand, and tell whether it was kept."""
+    def source_of(self, task: Task) -> ImageSource | None:
+        """Return where the task's image comes from, if it has one."""
         if task.tool not in self._sources:
             _check_inputs(task)
             self._sources[task.tool] = image_source(task.tool, task.context, self._remote)
-        if (source := self._sources[task.tool]) is None or source.key in self._images:
+        return self._sources[task.tool]
+
+    def holds(self, task: Task) -> bool:
+        """Keep a task whose image is not at hand, and tell whether it was kept."""
+        if (source := task.image) is None or source.key in self._images:
             return False
         if source.key not in self._fetches:
             self._fetches[source.key] = _Fetch(in_background(source.fetch), [])
@@ -48,8 +52,7 @@ class Images:
 
     def image_of(self, task: Task) -> str | None:
         """Return what the engine is to be given, if that was fetched here."""
-        source = self._sources.get(task.tool)
-        return self._images.get(source.key) if source else None
+        return self._images.get(task.image.key) if task.image else None
 
     def collect(self) -> Iterator[tuple[Task, Exception | None]]:
         """Yield the tasks whose wait is over, each with the error if it was in vain."""

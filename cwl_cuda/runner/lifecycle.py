@@ -20,13 +20,13 @@ from cwl_cuda.backends.base import STOPPED, Backend, Outcome, Step
 from cwl_cuda.base import baton
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.launch.command import Command
 from cwl_cuda.recovery.policy import Plan
 from cwl_cuda.request.model import Need
 from cwl_cuda.runner import held_log
-from cwl_cuda.runner.cache import Cache, CacheEntry, CacheError, is_cacheable
-from cwl_cuda.runner.documents.tool import GpuTool
+from cwl_cuda.runner.documents.tool import GpuTool, scattered_inputs
 from cwl_cuda.runner.driver import WorkflowDriver
 from cwl_cuda.runner.errors import as_workflow_errors
 from cwl_cuda.runner.evidence import examine, refuse_cut_off, searches_for, with_hidden_failure
@@ -35,12 +35,17 @@ from cwl_cuda.runner.images import Images
 from cwl_cuda.runner.needs import NeedEvaluator
 from cwl_cuda.runner.output_tail import OutputTail
 from cwl_cuda.runner.reporter import Reporter
+from cwl_cuda.runner.results.cache import Cache, CacheError, Draft, Hit
+from cwl_cuda.runner.results.checksums import StoppedError
+from cwl_cuda.runner.results.kept import Finished
+from cwl_cuda.runner.results.links import settle_links
+from cwl_cuda.runner.results.store import BusyError
 from cwl_cuda.runner.retries import Decisions, Retries, blamed
 from cwl_cuda.runner.shims.provenance import Provenance
 from cwl_cuda.runner.survey import refusal
 from cwl_cuda.runner.tailoring import change_command, count_warning, note_sighting
 from cwl_cuda.runner.task import Attempt, Task, resources_of
-from cwl_cuda.runner.workspace import Folders, remove_tree
+from cwl_cuda.runner.workspace import Folders
 from cwl_cuda.scheduling.order import rank_of
 
 _NO_TIME = "It would have been tried again, but the run was ending. Run it again."
@@ -56,6 +61,8 @@ class TaskLifecycle:
         driver: WorkflowDriver,
         reporter: Reporter,
         provenance: Provenance,
+        cache: Cache | None,
+        finished: list[Finished],
         context: RuntimeContext,
     ) -> None:
         self.waiting: dict[Step, Attempt] = {}  # in the back end's queue
@@ -68,7 +75,8 @@ class TaskLifecycle:
         self._driver = driver
         self._reporter = reporter
         self._provenance = provenance
-        self._cache = Cache(bool(backend.settings.simulate))
+        self._cache = cache
+        self._finished = finished
         self._retries = Retries(backend, context.on_error == "continue")
         self._logs = FailureLogs(context.log_dir)
         self._warned: set[GpuTool] = set()
@@ -91,13 +99,21 @@ class TaskLifecycle:
                 need = self._needs.with_inputs(task.tool, task.job_order, task.context)
                 self._add_attempt(task, need, task.queued)
                 self._warn_once(task)
+                task.cacheable = bool(self._cache) and task.tool.allows_reuse
             attempt = task.attempts[-1]
             step, fit = attempt.step, attempt.step.fit
             if fit.problem and not fit.refused:
                 where = step.need.gpu.where if step.need.gpu else ""
                 self._once.say(f"{where}: {task.name} {fit.fallback()}", (where, fit.problem))
-            if is_cacheable(task) and self._settled_by_cache(task, step):
+            if task.cacheable or not fit.refused:
+                task.image = self.images.source_of(task)
+            if task.context.force_docker_pull and self.images.holds(task):
                 return
+            if self._cache and task.cacheable:
+                count = fit.count_min if fit.refused else self._backend.obtainable(step)
+                if hit := self._cache.find(task, count):
+                    self._use(task, hit)
+                    return
             if fit.refused:
                 raise CwlCudaError(refusal(step.name, step.need, fit.problem))
             if not self.images.holds(task):
@@ -112,12 +128,16 @@ class TaskLifecycle:
 
     def admit_fetched(self) -> None:
         """Queue the tasks whose images have come, and fail those whose images will not."""
-        for task, error in self.images.collect():
+        fetched = list(self.images.collect())
+        for task, _ in fetched if self._cache else ():
+            if self._cache and task.image:
+                self._cache.images.forget(task.image)
+        for task, error in fetched:
             with self._failing_on_error(task):
                 if error:
                     raise error
                 task.attempts[-1].queued = time.time()
-                self._enqueue(task.attempts[-1])
+                self.admit(task)
 
     def _enqueue(self, attempt: Attempt) -> None:
         self.waiting[attempt.step] = attempt
@@ -143,26 +163,10 @@ class TaskLifecycle:
         task.attempts.append(Attempt(task, step, queued))
         return step
 
-    def _settled_by_cache(self, task: Task, step: Step) -> bool:
-        """Use a cached result, or wait for one."""
-        count = step.fit.count_min if step.fit.refused else self._backend.obtainable(step)
-        return self._use(task, *self._cache.find(task, count))
-
-    def _use(self, task: Task, entry: CacheEntry, hit: bool | None) -> bool:
-        """Act on a look at the cache, and tell whether that takes the task off our hands."""
-        if hit is None:
-            self._once.say(f"[job {task.name}] waits for an identical job", level=logging.INFO)
-            self._cache.release(task)
-            self.parked.append(task)
-        elif hit:
-            logger.info("[job %s] Using cached output in %s", task.name, entry.folder)
-            results: list[Any] = []
-            job = entry.replay(lambda outputs, _: results.append(outputs))
-            context = self._provenance.begin(job, task.name)
-            job.run(context)
-            self._provenance.record_cached(context, task.name, results[0])
-            self._deliver(task, results[0], "success", "cached")
-        return hit is not False
+    def _use(self, task: Task, hit: Hit) -> None:
+        logger.info("[job %s] Using cached output in %s", task.name, hit.folder)
+        self._provenance.record_cached(task.tool, task.name, hit.outputs)
+        self._deliver(task, hit.outputs, "success", "cached")
 
     def start(self, step: Step) -> Attempt | None:
         """Return, with its job, the attempt that the back end has made ready."""
@@ -181,13 +185,19 @@ class TaskLifecycle:
         if step.refusal:
             raise CwlCudaError(refusal(step.name, step.need, step.refusal))
         attempt.folders = Folders.fresh(task.context)
-        if is_cacheable(task):
-            entry = self._cache.entry(task, step.gpu_count)
-            if self._use(task, entry, entry.look(to_write=True)):
-                return
-            logger.info("[job %s] Output of job will be cached in %s", task.name, entry.folder)
-            attempt.folders = replace(attempt.folders, outdir=entry.folder)
-        context = attempt.folders.applied_to(task.context)
+        context = task.context
+        found = self._cache and task.cacheable and self._cache.begin(task, step.gpu_count)
+        if isinstance(found, Hit):
+            self._use(task, found)
+            return
+        if isinstance(found, Draft):
+            folder = str(found.entry.folder)
+            logger.info("[job %s] Output of job will be cached in %s", task.name, folder)
+            attempt.folders = replace(attempt.folders, outdir=folder)
+            context = task.tool.without_checksums(context)
+        else:
+            attempt.own_folder = attempt.folders.outdir
+        context = attempt.folders.applied_to(context)
         context.name, context.cachedir = task.name, None
         resources = resources_of(step, step.gpu_count)
         job = task.tool.make_job(task.job_order, attempt.receive, context, resources)
@@ -214,6 +224,12 @@ class TaskLifecycle:
             held_log.hold(None)
         if attempt.status != "success" and not attempt.stopped:
             attempt.evidence = examine(attempt, self._logs, self._reporter.secrets)
+        if self._cache and attempt.task.cacheable:
+            exit_code = attempt.exit_code if attempt.status == "success" else None
+            try:
+                self._cache.save(attempt.task, attempt.job, attempt.outputs, exit_code)
+            except CacheError as error:
+                attempt.cache_error = error
         return attempt
 
     def _run_command(self, attempt: Attempt, command: Command) -> int:
@@ -235,11 +251,14 @@ class TaskLifecycle:
             attempt.outcome = outcome = with_hidden_failure(
                 attempt, outcome, self._reporter.secrets
             )
+        if attempt.task.cacheable:
+            settle_links(command.cwd, attempt.job.stagedir)
         if outcome.cut_off:
             attempt.job.inspect_outputs(functools.partial(refuse_cut_off, outcome.cut_off))
         if outcome.failure:
             attempt.job.fail_with(outcome.exit_code)
-        if not attempt.job.is_success(outcome.exit_code):
+        attempt.command_succeeded = attempt.job.is_success(outcome.exit_code)
+        if not attempt.command_succeeded:
             self._provenance.omit_outputs(attempt.context)
         return outcome.exit_code
 
@@ -254,8 +273,12 @@ class TaskLifecycle:
         self._release(attempt)
         self._provenance.record_gpus(attempt.context, attempt.outcome)
         attempt.job = attempt.context = attempt.tail = attempt.step.watcher = None
-        if is_cacheable(task):
-            self._close_cache_entry(attempt)
+        if self._cache:
+            self._cache.release(task)
+        if attempt.cache_error:
+            attempt.held_log.clear()  # it tells of the same disk
+            task.cacheable = False
+            self._end_run(attempt.cache_error)
         if attempt.stopped:
             logger.info("[job %s] was stopped", task.name)
             self.abandon(task)
@@ -272,17 +295,6 @@ class TaskLifecycle:
         if (grant := attempt.step.grant) and not (attempt.outcome and attempt.outcome.started):
             attempt.idle_grant = replace(grant, ended=time.time())
         self._backend.release(attempt.step)
-
-    def _close_cache_entry(self, attempt: Attempt) -> None:
-        # On a host that is out of reach the step may still be writing, so its end is not recorded.
-        lost = attempt.stopped or attempt.cause == CLUSTER
-        entry = self._cache.entry(attempt.task, attempt.step.gpu_count)
-        try:
-            entry.close(None if lost and self._backend.remote else attempt.status)
-        except CacheError as error:
-            attempt.held_log.clear()  # it tells of the same disk
-            self._end_run(error)
-        self._cache.release(attempt.task)
 
     def decide_failures(self) -> bool:
         """Let the failures stand that were waiting for word of their GPUs. Tell if any were."""
@@ -301,7 +313,7 @@ class TaskLifecycle:
         failed = task.attempts[-1]
         failed.sequel, failed.outputs, failed.held_log = plan.words, None, []
         logger.info("[job %s] is tried again %s", task.name, plan.words)
-        if failed.folders and task.context.rm_tmpdir and not is_cacheable(task):
+        if failed.folders and task.context.rm_tmpdir:
             remove_tree(failed.folders.outdir)
         step = self._add_attempt(task, need, time.time())
         step.avoid_gpus = failed.step.avoid_gpus.union(blamed(failed))
@@ -332,7 +344,15 @@ class TaskLifecycle:
         self._logs.close()
 
     def _deliver(self, task: Task, outputs: Any, status: str, reported: str | None = None) -> None:
-        self._cache.forget(task)
+        last = task.attempts[-1] if task.attempts else None
+        # A stop can come while cwltool reads the outputs of a command that has succeeded.
+        if status == "success" or (reported == "stopped" and last and last.command_succeeded):
+            folder = last.own_folder if last else None
+            self._finished.append(
+                Finished(task.name, outputs, folder, scattered_inputs(task.context))
+            )
+        if self._cache:
+            self._cache.forget(task)
         self._retries.forget(task)
         self._reporter.add(task, reported or status)
         task.attempts.clear()  # which refer to the task, so only the collector would free them
@@ -346,6 +366,13 @@ class TaskLifecycle:
         """Fail the task alone, whatever its document or its inputs make cwltool raise."""
         try:
             yield
+        except BusyError:
+            self._once.say(f"[job {task.name}] waits for an identical job", level=logging.INFO)
+            if self._cache:
+                self._cache.release(task)
+            self.parked.append(task)
+        except StoppedError:
+            self.abandon(task)
         except CacheError as error:
             self._end_run(error)
             self.abandon(task)
@@ -362,7 +389,7 @@ class TaskLifecycle:
             trace = error if task.context.debug else None
             logger.error("[job %s] %s", task.name, _words(error), exc_info=trace)
 
-    def _end_run(self, error: CacheError) -> None:
+    def _end_run(self, error: Exception) -> None:
         self.error = self.error or error
         self._backend.stop.set()
 

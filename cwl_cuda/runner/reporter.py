@@ -15,7 +15,6 @@ from cwl_cuda.backends.base import Backend, Outcome
 from cwl_cuda.base.causes import OTHER, PHRASES
 from cwl_cuda.base.log import logger, plural, printable, without_credentials
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.runner.cache import is_cacheable
 from cwl_cuda.runner.documents.tool import scattered_inputs
 from cwl_cuda.runner.evidence import shorten
 from cwl_cuda.runner.output_tail import Secrets
@@ -58,7 +57,7 @@ class Reporter:
         """Record a step that has ended, or will never start."""
         self.failed += status.endswith("Fail")
         self.finished += status in ("success", "cached")
-        self._kept += status in ("success", "cached") and is_cacheable(task)
+        self._kept += status in ("success", "cached") and task.cacheable
         facts = self._facts(task.attempts[-1]) if task.attempts else {"queued": task.queued}
         if status == "success":
             last = task.attempts[-1]
@@ -124,14 +123,16 @@ class Reporter:
             where = f"; its output is in {evidence.log}" if evidence.log else ""
             logger.info("%s", printable(f"{name} {PHRASES[evidence.cause]}{where}"))
 
-    def conclude(self) -> None:
-        """End the log of a run that did not succeed: what failed, and how to go on."""
-        report = self.report
+    def conclude(self, kept: str | None) -> None:
+        """End the log of a run that did not succeed: what failed, what is kept, how to go on."""
+        report, lines = self.report, []
         began = self.finished or any(each.started or each.log for each in report.tries())
         if report.status != "success" and (began or not self._lone):
-            lines = describe_failures(report) + ([self._way_on()] if began else [])
-            if text := "\n".join(filter(None, lines)):
-                logger.warning("%s", text)
+            lines = [*describe_failures(report), self._way_on() if began else None]
+        if kept:
+            lines.append(f"The outputs of the finished steps are kept under {kept}")
+        if text := "\n".join(filter(None, lines)):
+            logger.warning("%s", text)
 
     def _way_on(self) -> str | None:
         if self._cachedir:
@@ -143,7 +144,7 @@ class Reporter:
             return None
         return (
             f"{plural(self.finished, 'step')} had finished, and a rerun starts from the beginning. "
-            "With --cachedir DIR, finished steps would have been kept."
+            "With --cachedir DIR, it would not run them again."
         )
 
     def close(self, status: str, backend: Backend) -> None:

@@ -66,11 +66,16 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
 
 
 def change_command(command: Command, tool: GpuTool, settings: Settings) -> Command:
-    """Apply what is no part of the job, and so none of its cache key."""
+    """Apply the changes that cwltool's job does not know of."""
     if "time" in tool.changes:
         command = replace(command, time_limit=tool.changes["time"] or None)
+    return command.with_engine_args(engine_args_of(tool, settings))
+
+
+def engine_args_of(tool: GpuTool, settings: Settings) -> list[str]:
+    """Return the extra arguments for a tool's container engine."""
     texts = filter(None, (settings.engine_args, tool.changes.get("engine-args")))
-    return command.with_engine_args([word for text in texts for word in split_words(text)])
+    return [word for text in texts for word in split_words(text)]
 
 
 def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any]) -> str | None:

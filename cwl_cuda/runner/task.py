@@ -15,6 +15,7 @@ from cwl_cuda.backends.base import Outcome, Step
 from cwl_cuda.runner.documents.tool import GpuTool
 from cwl_cuda.runner.output_tail import OutputTail
 from cwl_cuda.runner.shims.deferred_tool import Callback, Resources
+from cwl_cuda.runner.shims.images import ImageSource
 from cwl_cuda.runner.workspace import Folders
 
 
@@ -33,6 +34,8 @@ class Task:
     queued: float = field(default_factory=time.time)
     attempts: list[Attempt] = field(default_factory=list)
     size: float = math.inf  # of its input files, as far as the order of its scatter goes
+    image: ImageSource | None = None
+    cacheable: bool = False  # whether its result is looked for in the cache, and saved there
     in_place: bool = False  # whether it updates its inputs, so that it cannot be repeated
     problem: str | None = None  # why it could not be run
 
@@ -64,11 +67,14 @@ class Attempt:
     queued: float
     began: float = 0  # when the back end had it ready, on the monotonic clock
     folders: Folders | None = None
+    own_folder: str | None = None  # its output folder, unless that is in the cache
+    command_succeeded: bool = False
     job: Any = None
     context: RuntimeContext | None = None  # the job's
     in_backend: bool = False  # whether it has, or may have, a process
     outcome: Outcome | None = None  # how its command ended, and on which GPUs and CPUs
     idle_grant: Outcome | None = None  # the GPUs that it held, if its command never began
+    cache_error: Exception | None = None  # why its result could not be saved
     outputs: Any = None
     status: str = "permanentFail"  # cwltool's verdict
     error: BaseException | None = None  # what the job raised

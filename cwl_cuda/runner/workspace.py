@@ -1,35 +1,28 @@
 """One folder around all of a run's temporary folders, so that none is left behind."""
 
 import contextlib
-import functools
 import os
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
-from typing import Any, cast
+from pathlib import Path
 
 from cwltool.context import RuntimeContext
-from cwltool.stdfsaccess import StdFsAccess
+from cwltool.stdfsaccess import StdFsAccess, abspath
 
 from cwl_cuda.backends.stop import exit_on_signals, signals_deferred
+from cwl_cuda.base.files import remove_tree
 
-_OUTDIRS = "cwl_cuda_outdirs"
 
+class _LoopSafeAccess(StdFsAccess):
+    """Gives a link to a folder around it no listing. cwltool would follow such links for ever."""
 
-class _RootedFsAccess(StdFsAccess):
-    """Knows that the roots are real paths. cwltool resolves three folders in them for each job."""
-
-    def __init__(self, roots: list[str], basedir: str) -> None:
-        super().__init__(basedir)
-        self._roots = roots
-
-    def realpath(self, path: str) -> str:
-        folder, _, name = path.rpartition(os.sep)
-        if folder in self._roots and name.strip(".") and not os.path.islink(path):
-            return path
-        return super().realpath(path)
+    def listdir(self, fn: str) -> list[str]:
+        path = Path(abspath(fn, self.basedir))
+        if path.is_symlink() and any(map(path.samefile, path.parents)):
+            return []
+        return super().listdir(fn)
 
 
 class Workspace:
@@ -42,26 +35,34 @@ class Workspace:
         self.context = context.copy()
         self.keep = not context.rm_tmpdir
         roots: dict[str, str] = {}
-        for name in ("tmp_outdir_prefix", "tmpdir_prefix"):
-            prefix = getattr(context, name)
+        prefixes = [_usable(context.tmp_outdir_prefix, context), context.tmpdir_prefix]
+        for name, prefix in zip(("tmp_outdir_prefix", "tmpdir_prefix"), prefixes, strict=True):
             folder, stem = os.path.split(prefix)
             if prefix not in roots:
                 own = folder if self.keep else tempfile.mkdtemp(prefix=stem, dir=folder)
                 roots[prefix] = os.path.realpath(own)
             setattr(self.context, name, os.path.join(roots[prefix], stem if self.keep else ""))
         self.roots = list(roots.values())  # the one for outputs is first
-        # Whatever is in these may be moved to --outdir. cwltool goes through them for every output,
-        # so one root is far quicker than each job's folder.
-        self.outdirs = set() if self.keep else {self.roots[0] + os.sep}
-        setattr(self.context, _OUTDIRS, self.outdirs)
+        self.private_roots = [] if self.keep else self.roots
+        self.outdir_prefix = prefixes[0]
         if context.make_fs_access is StdFsAccess:
-            self.context.make_fs_access = cast(Any, functools.partial(_RootedFsAccess, self.roots))
+            self.context.make_fs_access = _LoopSafeAccess
 
     def remove(self) -> None:
         """Remove the roots, unless they are to be kept."""
         with signals_deferred():
             for root in () if self.keep else self.roots:
                 remove_tree(root)
+
+
+def _usable(prefix: str, context: RuntimeContext) -> str:
+    """cwltool works beside the cache, but users often cannot write to a shared one's parent."""
+    folder, stem = os.path.split(prefix)
+    if not context.cachedir or os.access(folder or ".", os.W_OK):
+        return prefix
+    if os.access(context.cachedir, os.W_OK):
+        return os.path.join(context.cachedir, stem)
+    return context.tmpdir_prefix
 
 
 @contextlib.contextmanager
@@ -96,7 +97,6 @@ class Folders:
             context.stagedir or f"{context.tmpdir_prefix}{name}-stage",
         )
         if not context.rm_tmpdir:  # there is no private folder around them
-            getattr(context, _OUTDIRS).add(folders.outdir)
             for path in astuple(folders):
                 os.makedirs(path, 0o700, exist_ok=True)
         return folders
@@ -106,15 +106,3 @@ class Folders:
         context = context.copy()
         context.outdir, context.tmpdir, context.stagedir = self.outdir, self.tmpdir, self.stagedir
         return context
-
-
-def remove_tree(root: str) -> None:
-    """Remove a folder that a step has worked in, as far as that can be done."""
-    shutil.rmtree(root, ignore_errors=True)
-    if os.path.exists(root):  # a tool has made a folder read-only
-        for folder, children, _ in os.walk(root):
-            for path in (os.path.join(folder, child) for child in children):
-                with contextlib.suppress(OSError):
-                    if not os.path.islink(path):
-                        os.chmod(path, 0o700)
-        shutil.rmtree(root, ignore_errors=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import json
+import re
 from collections.abc import Generator, Iterable
 from typing import Any, Protocol
 
@@ -18,6 +20,7 @@ from ruamel.yaml.comments import CommentedMap
 from cwl_cuda.request.blocks import Block
 from cwl_cuda.request.dialects import Kind
 from cwl_cuda.runner.documents.declarations import take_blocks
+from cwl_cuda.runner.documents.outputs import missing
 from cwl_cuda.runner.shims.deferred_tool import Callback, DeferredTool, Resources
 
 _RECEIVER = "cwl_cuda_receiver"
@@ -70,6 +73,12 @@ class GpuTool(DeferredTool):
         found = (each for each in self.requirements + self.hints if each.get("inplaceUpdate"))
         return any(str(each["class"]).endswith("InplaceUpdateRequirement") for each in found)
 
+    @functools.cached_property
+    def may_read_gpu_count(self) -> bool:
+        """Whether any expression might read `runtime.cudaDeviceCount`."""
+        text = json.dumps([self.tool, self.requirements, self.hints], default=str)
+        return bool(re.search(r"\bruntime\b(?!\.(?:outdir|tmpdir|cores|ram))", text))
+
     @property
     def allows_reuse(self) -> bool:
         """Whether WorkReuse allows a cached result. A tool that forbids it has side effects."""
@@ -110,7 +119,15 @@ class _ScatteredStep(WorkflowStep):
         for port, name in self._ports:
             noted[f"{shortname(self.id)}/{name}" if name in noted else name] = job_order.get(port)
         setattr(runtimeContext, _SCATTERED, noted)  # cwltool has copied the context for this job
-        return super().job(job_order, output_callbacks, runtimeContext)
+
+        def mark_missing(outputs: Any, status: str) -> None:
+            if status not in ("success", "skipped") and _receiver(runtimeContext):
+                for port in (port["id"] for port in self.tool["outputs"]):
+                    if outputs.get(port) is None:
+                        outputs[port] = missing(self.embedded_tool, shortname(port), noted)
+            output_callbacks(outputs, status)
+
+        return super().job(job_order, mark_missing, runtimeContext)
 
 
 class GpuWorkflow(Workflow):

@@ -14,7 +14,7 @@ def is_file_object(value: Any) -> bool:
     return isinstance(value, Mapping) and value.get("class") in ("File", "Directory")
 
 
-def is_literal(item: FileObject) -> bool:
+def is_literal(item: Mapping[str, Any]) -> bool:
     """Tell whether a File or a Directory is given by its contents, and lies nowhere."""
     return str(item.get("location", "_:")).startswith("_:")
 

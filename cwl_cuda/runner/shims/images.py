@@ -1,7 +1,7 @@
 """cwltool's fetching of an image, apart from the job that it would do that in."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cwltool.command_line_tool import CommandLineTool
@@ -25,21 +25,45 @@ class ImageSource:
     job_class: Any
     context: RuntimeContext
     on_node: bool  # the node's engine pulls it, and this host may have none
+    _found: list[str | None] = field(default_factory=list)  # what `fetch` has returned
+
+    @property
+    def engine(self) -> str:
+        """The engine that runs it."""
+        return engine_of(self.job_class)
+
+    @property
+    def name(self) -> str:
+        """Its name for Docker or Podman."""
+        return str(self.requirement.get("dockerImageId") or self.requirement.get("dockerPull"))
 
     def fetch(self) -> str | None:
         """Pull, build or find the image, and return its name for the engine."""
-        context = self.context
         if self.on_node:
-            return str(self.requirement.get("dockerImageId") or self.requirement["dockerPull"])
+            return self.name
+        context = self.context
+        self._found[:] = [
+            self._get(self.requirement, context.pull_image, context.force_docker_pull)
+        ]
+        return self._found[0]
+
+    def find_file(self) -> str:
+        """Return Apptainer's file or folder for the image. Raise OSError if there is none yet."""
+        if self._found:
+            return str(self._found[0])
+        without_recipe = {k: v for k, v in self.requirement.items() if k != "dockerFile"}
+        try:
+            return str(self._get(without_recipe, False, False))
+        except Exception as error:  # cwltool and the programs that it calls raise many kinds
+            raise FileNotFoundError(str(error)) from error
+
+    def _get(self, requirement: Any, pull: bool, force: bool) -> str | None:
+        context = self.context
         job = self.job_class(None, {}, None, [], [], "image")
         newer = [context.image_base_path] if hasattr(context, "image_base_path") else []
         # On a copy: cwltool writes its findings into it, which would change the cache's keys.
         found: str | None = job.get_from_requirements(
-            copy.deepcopy(self.requirement),
-            context.pull_image,
-            context.force_docker_pull,
-            context.tmp_outdir_prefix,
-            *newer,
+            copy.deepcopy(requirement), pull, force, context.tmp_outdir_prefix, *newer
         )
         return found
 

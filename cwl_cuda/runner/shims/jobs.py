@@ -18,8 +18,10 @@ from cwltool import env_to_stdout, run_job
 from cwltool.context import RuntimeContext
 from cwltool.docker import DockerCommandLineJob, PodmanCommandLineJob
 from cwltool.job import JobBase
+from cwltool.secrets import SecretStore
 from cwltool.singularity import SingularityCommandLineJob
 from cwltool.udocker import UDockerCommandLineJob
+from cwltool.utils import visit_class
 
 from cwl_cuda.launch.command import Command
 
@@ -42,27 +44,16 @@ class _Route:
     own_tmpdir: bool
 
 
-class _Routed:
-    """Mixed into one of cwltool's job classes."""
+class _Facts:
+    """What the runner asks of any of its jobs. It is mixed into one of cwltool's job classes."""
 
-    engine: str
-    run_command: Callable[[Command], int]
-    image: str | None = None  # fetched before the job was made
-    _cidfile: str | None = None
     builder: Any
-    collect_outputs: Callable[..., Any]
-    environment: MutableMapping[str, str]
+    pathmapper: Any
     generatefiles: Any
     inplace_update: bool
     successCodes: Any
     temporaryFailCodes: Any
     permanentFailCodes: Any
-
-    def set_attempt(self, number: int) -> None:
-        """Tell the command which attempt it is, from the second."""
-        self.environment.pop(ATTEMPT_VARIABLE, None)
-        if number > 1:
-            self.environment[ATTEMPT_VARIABLE] = str(number)
 
     def updates_in_place(self) -> bool:
         """Tell whether the command may change its inputs."""
@@ -73,6 +64,53 @@ class _Routed:
         """Tell whether the tool takes an exit code for a success."""
         failures = (*self.temporaryFailCodes, *self.permanentFailCodes)
         return code in self.successCodes or (code == 0 and code not in failures)
+
+    def downloads(self) -> dict[str, str]:
+        """Return the temporary file of each input that cwltool has downloaded, by its URL."""
+        return {
+            url: entry.resolved
+            for url, entry in self.pathmapper.items()
+            if url.startswith(("http://", "https://")) and entry.type.endswith("File")
+        }
+
+
+class PreviewJob(_Facts, cwltool.job.CommandLineJob):
+    """A job that is only looked at. Its environment is what the tool itself asks for."""
+
+    def prepare_environment(self, runtimeContext: RuntimeContext, envVarReq: Any) -> None:
+        """Leave out the host's variables."""
+        self.environment = dict(envVarReq)
+
+
+class _Routed(_Facts):
+    """Sends the job's process to a back end."""
+
+    engine: str
+    run_command: Callable[[Command], int]
+    image: str | None = None  # fetched before the job was made
+    _cidfile: str | None = None
+    collect_outputs: Callable[..., Any]
+    environment: MutableMapping[str, str]
+    generatemapper: Any
+    outdir: str
+
+    def set_attempt(self, number: int) -> None:
+        """Tell the command which attempt it is, from the second."""
+        self.environment.pop(ATTEMPT_VARIABLE, None)
+        if number > 1:
+            self.environment[ATTEMPT_VARIABLE] = str(number)
+
+    def staged_secrets(self, store: SecretStore | None) -> list[str]:
+        """Return the files in the output folder into which cwltool has written a secret."""
+        literals: list[Any] = []
+        visit_class(self.generatefiles["listing"], ["File"], literals.append)
+        paths = []
+        for file in literals if store and self.generatemapper else ():
+            if store and store.has_secret(file.get("contents")):
+                target = self.generatemapper.mapper(file["location"]).target
+                if target.startswith(f"{self.builder.outdir}/"):
+                    paths.append(self.outdir + target.removeprefix(self.builder.outdir))
+        return list(filter(os.path.isfile, paths))
 
     def fail_with(self, code: int) -> None:
         """Make the job fail, whatever the tool's codes say. Its outputs are still collected."""

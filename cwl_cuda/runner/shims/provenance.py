@@ -82,8 +82,11 @@ class Provenance:
             job.prov_obj = context.prov_obj
         return context
 
-    def record_cached(self, context: RuntimeContext, name: str, outputs: Any) -> None:
-        """Record the end of a step whose result came from the cache."""
+    def record_cached(self, tool: Any, name: str, outputs: Any) -> None:
+        """Record a step whose result came from the cache."""
+        job = CallbackJob(tool, None, cast(Any, None), "")
+        job.prov_obj = tool.prov_obj
+        context = self.begin(job, name)
         if context.prov_obj and context.process_run_id and isinstance(self._process, Workflow):
             now = datetime.datetime.now()
             context.prov_obj.record_process_end(name, context.process_run_id, outputs, now)

@@ -1,0 +1,97 @@
+"""Checksums of files. A file is read again only when its stamp has changed.
+
+A stamp is a digest of a file's real path, inode, size, mtime and ctime. The path is in it because
+inode numbers repeat on other disks and hosts. File times advance in ticks, so a second write in
+the same tick leaves the stamp as it was. Therefore the checksum of a file that has only just
+changed is used, but not remembered.
+"""
+
+import hashlib
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from cwl_cuda.base.values import MIB
+from cwl_cuda.runner.results.notes import Notes, short_digest
+
+_RECENT = 2.0  # seconds: the longest tick of any usual file system
+_SHORT_TICK = 0.02  # seconds: enough where file times have fractions of a second
+_WORTH_WAITING = 16 * MIB  # a larger file is read when it is old enough to be remembered
+
+
+class StoppedError(Exception):
+    """Reading was given up, because the run is ending."""
+
+
+def stamp_of(path: str, status: os.stat_result) -> str:
+    """Return the stamp of the file at this real path."""
+    facts = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return short_digest(f"{path} {facts}")
+
+
+class Checksums:
+    """Gives SHA-1 checksums in CWL's form. Any thread may call it. Paths must be real paths."""
+
+    def __init__(self, notes: Notes, is_stopping: Callable[[], bool]) -> None:
+        self.is_stopping = is_stopping
+        self._notes = notes
+        self._by_stamp: dict[str, str] = {}  # for this run only
+        self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def of(self, path: str) -> str:
+        """Return a file's checksum. Of several threads that ask at once, only one reads it."""
+        if checksum := self.known(path):
+            return checksum
+        with self._reading[path]:
+            return self.known(path) or self._read_and_remember(path)
+
+    def known(self, path: str) -> str | None:
+        """Return a file's checksum if that needs no reading."""
+        stamp = stamp_of(path, os.stat(path))
+        noted_stamp, _, checksum = (self._notes.get(path) or "").partition(":")
+        return checksum if noted_stamp == stamp else self._by_stamp.get(stamp)
+
+    def learn(self, stamp: str, checksum: str) -> None:
+        """Accept a checksum that a manifest holds."""
+        self._by_stamp[stamp] = checksum
+
+    def remember_copy(self, path: str, checksum: str) -> None:
+        """Remember the checksum of a copy that this run has just made."""
+        self._notes.put(path, f"{stamp_of(path, os.stat(path))}:{checksum}")
+
+    def of_finished(self, path: str) -> str:
+        """Return the checksum of a file whose step has ended, for its manifest to hold."""
+        status = os.stat(path)
+        has_fractions = status.st_ctime_ns % 10**9 > 0
+        _wait_until_older(status, _SHORT_TICK if has_fractions else _RECENT)
+        checksum = self.read(path)
+        self.learn(stamp_of(path, status), checksum)  # if it has changed, this stamp is gone
+        return checksum
+
+    def read(self, path: str) -> str:
+        """Read a file, and return its checksum."""
+        digest = hashlib.sha1()
+        with open(path, "rb", buffering=0) as file:
+            while chunk := file.read(MIB):
+                if self.is_stopping():
+                    raise StoppedError
+                digest.update(chunk)
+        return f"sha1${digest.hexdigest()}"
+
+    def _read_and_remember(self, path: str) -> str:
+        status = os.stat(path)
+        settled = time.time() - status.st_ctime > _RECENT
+        if status.st_size > _WORTH_WAITING:
+            _wait_until_older(status, _RECENT)
+            settled = True
+        checksum, stamp = self.read(path), stamp_of(path, status)
+        if settled and stamp == stamp_of(path, os.stat(path)):
+            self._notes.put(path, f"{stamp}:{checksum}")
+        return checksum
+
+
+def _wait_until_older(status: os.stat_result, seconds: float) -> None:
+    """Sleep until a file is so old. A file server's clock may be ahead, so never sleep longer."""
+    time.sleep(max(0, min(seconds, status.st_ctime + seconds - time.time())))

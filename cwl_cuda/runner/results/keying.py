@@ -1,0 +1,167 @@
+"""Gathering what a task's key is made from: its evaluated job, and the contents of its files."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.process import shortname
+
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.runner.results.contents import Content, Contents, UncacheableError
+from cwl_cuda.runner.results.key import Job, Key, make_key
+from cwl_cuda.runner.results.objects import container_of, file_objects, is_literal, local_path
+from cwl_cuda.runner.tailoring import engine_args_of
+from cwl_cuda.runner.task import Task, resources_of
+
+_OUTDIR = "/cwl-cuda/outdir"
+_IMAGE_FIELDS = (
+    "dockerPull",
+    "dockerImageId",
+    "dockerFile",
+    "dockerLoad",
+    "dockerImport",
+    "dockerOutputDirectory",
+)
+# --preserve-entire-environment passes these on too. They differ from one login or job to the next.
+_SESSION_VARIABLE = re.compile(
+    r"_|SHLVL|(OLD)?PWD|HOME|TMPDIR|HOSTNAME|DISPLAY|TERM\w*|LINES|COLUMNS|WINDOW\w*|STY|TMUX\w*"
+    r"|(SSH|XDG_SESSION|DBUS|SLURMD?|CWL_CUDA)_\w+|(CUDA|NVIDIA)_VISIBLE_DEVICES"
+)
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """A task's key for one number of GPUs, with what it was made from."""
+
+    key: Key
+    job: Job
+    contents: Mapping[str, Content]  # by location
+    paths: Mapping[str, str]  # by location, for those that lie on this host
+
+    @property
+    def digests_by_path(self) -> dict[str, str]:
+        """The digest of each input, by its path and by its real path."""
+        return {
+            each: self.contents[location].digest
+            for location, path in self.paths.items()
+            for each in (path, os.path.realpath(path))
+        }
+
+
+class KeyMaker:
+    """Makes the keys of one run's tasks. Any thread may call it."""
+
+    def __init__(self, settings: Settings, contents: Contents, *, remote: bool) -> None:
+        self._settings = settings
+        self._contents = contents
+        prologue = remote and settings.slurm_prologue
+        self._prologue = prologue and {"class": "File", "location": os.path.abspath(prologue)}
+
+    def make(self, task: Task, count: int, other: Keyed | None = None) -> Keyed:
+        """Return the key for so many GPUs. `other` is the same task's key for another number."""
+        gpus = count if task.step.need.gpu else None
+        if other and not task.tool.may_read_gpu_count:
+            job, contents, paths = replace(other.job, gpus=gpus), other.contents, other.paths
+        else:
+            resources = resources_of(task.step, count)
+            preview = task.tool.preview(task.job_order, task.context, resources, _OUTDIR)
+            if preview.updates_in_place():
+                raise UncacheableError("it updates its inputs in place")
+            job = self._describe(task, preview, gpus)
+            contents, paths = self._read(job, preview.downloads())
+        digests = {location: content.digest for location, content in contents.items()}
+        return Keyed(make_key(job, digests, _secrets(task.context)), job, contents, paths)
+
+    def changed_input(self, keyed: Keyed, downloads: Mapping[str, str]) -> str | None:
+        """Return an input that has changed since the key was made. `downloads` are the job's."""
+        for location, before in keyed.contents.items():
+            path = keyed.paths.get(location)
+            try:
+                if path and not before.is_large:
+                    same = self._contents.of(path).is_unchanged_since(before)
+                else:
+                    same = before.is_large or (
+                        self._contents.of(downloads[location]).digest == before.digest
+                    )
+            except (OSError, UncacheableError):
+                same = False
+            if not same:
+                return path or location
+        return None
+
+    def _describe(self, task: Task, preview: Any, gpus: int | None) -> Job:
+        tool, context = task.tool, task.context
+        docker = tool.get_requirement("DockerRequirement")[0] if context.use_container else None
+        software = tool.get_requirement("SoftwareRequirement")[0] or {}
+        names = [shortname(port["id"]) for port in tool.tool["inputs"]]
+        return Job(
+            inputs={name: preview.joborder.get(name) for name in names},
+            command=list(map(str, preview.command_line)),
+            environment=_preserved_variables(context) | preview.environment,
+            staged=sorted(
+                preview.generatefiles["listing"],
+                key=lambda item: (item.get("dirname", ""), item["basename"]),
+            ),
+            streams=(preview.stdin, preview.stdout, preview.stderr),
+            network=bool(preview.networkaccess),
+            mpi_processes=preview.mpi_procs,
+            software=software.get("packages") if context.job_script_provider else None,
+            image={n: str(docker[n]) for n in _IMAGE_FIELDS if n in docker} if docker else None,
+            engine_args=engine_args_of(tool, self._settings),
+            prologue=self._prologue or None,
+            gpus=gpus,
+            simulated=bool(self._settings.simulate),
+        )
+
+    def _read(
+        self, job: Job, downloads: Mapping[str, str]
+    ) -> tuple[dict[str, Content], dict[str, str]]:
+        """Return the contents and the paths of the job's files and folders, by their locations."""
+        contents: dict[str, Content] = {}
+        paths: dict[str, str] = {}
+        large: dict[str, Content] = {}  # by path
+        try:
+            for item in file_objects([job.inputs, list(job.staged), job.prologue]):
+                location, path = item["location"], local_path(item)
+                if is_literal(item) or location in contents:
+                    continue
+                if path is None:
+                    if location not in downloads:
+                        raise UncacheableError(f"the contents of {location} cannot be read")
+                    contents[location] = self._contents.of(downloads[location])
+                    continue
+                paths[location] = path
+                if folder := container_of(path, large):  # staged out of that folder's listing
+                    digest = large[folder].digest + path.removeprefix(folder)
+                    contents[location] = Content(digest, is_large=True)
+                else:
+                    contents[location] = self._contents.of(path)
+                if contents[location].is_large:
+                    large[path] = contents[location]
+        finally:
+            for download in downloads.values():
+                os.unlink(download)
+        return contents, paths
+
+
+def _preserved_variables(context: RuntimeContext) -> dict[str, str]:
+    names = set(context.preserve_environment or ())
+    if context.preserve_entire_environment:
+        names.update(name for name in os.environ if not _SESSION_VARIABLE.fullmatch(name))
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _secrets(context: RuntimeContext) -> dict[str, str]:
+    secrets = context.secret_store.secrets if context.secret_store else {}
+    return {placeholder: _slow_digest(value) for placeholder, value in secrets.items()}
+
+
+@functools.cache
+def _slow_digest(secret: str) -> str:
+    """Return a digest that is costly to test guesses against, since others can read the keys."""
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(), b"cwl-cuda cache key", 600_000).hex()

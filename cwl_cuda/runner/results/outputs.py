@@ -1,0 +1,137 @@
+"""What becomes of a run's outputs at its end: they are delivered, or else they are kept."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cwltool.process import Process, shortname
+from cwltool.utils import get_listing
+
+from cwl_cuda.backends.stop import signals_deferred
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.runner.documents.outputs import Missing, expected_of
+from cwl_cuda.runner.results.checksums import Checksums
+from cwl_cuda.runner.results.delivery import Delivery
+from cwl_cuda.runner.results.kept import Finished, keep
+from cwl_cuda.runner.results.names import Namer, name_outputs, without_missing
+from cwl_cuda.runner.results.notes import Notes
+from cwl_cuda.runner.results.objects import (
+    FileObject,
+    container_of,
+    file_objects,
+    local_path,
+    paths_in,
+)
+from cwl_cuda.runner.workspace import Workspace
+
+
+class RunOutputs:
+    """Collects one run's finished steps, and sees that none of their outputs is lost."""
+
+    def __init__(self, process: Process, workspace: Workspace) -> None:
+        self.finished: list[Finished] = []
+        self._process = process
+        self._workspace = workspace
+        self.outdir = workspace.context.outdir and os.path.abspath(workspace.context.outdir)
+        self._cachedir = workspace.context.cachedir and os.path.realpath(workspace.context.cachedir)
+        self._delivered: set[str] | None = None  # real paths; None until delivery has ended
+
+    @property
+    def delivered_any(self) -> bool:
+        """Whether any file or folder has reached --outdir."""
+        return bool(self._delivered)
+
+    def deliver(self, outputs: dict[str, Any], failed: bool, checksums: Checksums | None) -> Any:
+        """Put the outputs into --outdir, and return the output object."""
+        context, outputs = self._workspace.context, _unshared(outputs)
+        if context.move_outputs == "leave":
+            self._workspace.keep = True
+            get_listing(context.make_fs_access(""), outputs)
+            self._delivered = paths_in(outputs)
+        elif self.outdir:
+            try:
+                self._put(outputs, self.outdir, failed, checksums)
+            except OSError as error:
+                raise CwlCudaError(
+                    f"the outputs could not be moved to {self.outdir}: {error}"
+                ) from error
+        picks = {shortname(p["id"]): p.get("pickValue") for p in self._process.tool["outputs"]}
+        return {
+            port: without_missing(value, drop=picks.get(port) == "all_non_null")
+            for port, value in outputs.items()
+        }
+
+    def keep_the_rest(self) -> str | None:
+        """After a stop or a failure, keep what was not delivered. Return the folder, if any."""
+        steps = [step for step in self.finished if step.folder and self._has_more(step)]
+        if not steps:
+            return None
+        if self._workspace.context.move_outputs == "leave" and self._delivered is not None:
+            return self._workspace.roots[0]  # the output object names the present paths
+        with signals_deferred():
+            try:
+                return keep([s for s in self.finished if s.folder], self._workspace.outdir_prefix)
+            except OSError:
+                self._workspace.keep = True
+                return os.path.dirname(self._workspace.outdir_prefix)
+
+    def _has_more(self, step: Finished) -> bool:
+        if self._delivered is None:
+            return step.outputs is None or any(value is not None for value in step.outputs.values())
+        folder = [os.path.realpath(step.folder or "")]
+        own = (path for path in paths_in(step.outputs) if container_of(path, folder))
+        return not all(container_of(path, self._delivered) for path in own)
+
+    def _put(
+        self, outputs: dict[str, Any], outdir: str, failed: bool, checksums: Checksums | None
+    ) -> None:
+        context = self._workspace.context
+        temporary = {os.path.realpath(step.folder) for step in self.finished if step.folder}
+        temporary.update(self._workspace.private_roots)
+        makers: dict[str, Mapping[str, Any]] = {
+            item["location"]: step.scattered_inputs
+            for step in (reversed(self.finished) if failed else ())
+            for item in file_objects(step.outputs)
+        }
+
+        def is_shared(item: FileObject) -> bool:
+            return self._is_cached(os.path.realpath(local_path(item) or "/"))
+
+        named = name_outputs(
+            outputs,
+            Namer(self._names_in_use(outdir)),
+            {port: expected_of(self._process, port) for port in outputs if failed},
+            lambda item: makers.get(item["location"], {}),
+            is_shared,
+        )
+        delivery = Delivery(
+            outdir,
+            checksums or Checksums(Notes([], lambda: Path(os.devnull)), lambda: False),
+            move=context.move_outputs == "move",
+            is_temporary=lambda path: bool(container_of(path, temporary)),
+            is_cached=self._is_cached,
+            add_checksums=context.compute_checksum is not False,
+        )
+        delivery.deliver(named)
+        self._delivered = delivery.sources
+        for path in delivery.moved if self._workspace.keep and not failed else ():
+            with contextlib.suppress(OSError):  # --leave-tmpdir is no reason for a second copy
+                os.unlink(path)
+
+    def _is_cached(self, path: str) -> bool:
+        return bool(self._cachedir and container_of(path, [self._cachedir]))
+
+    def _names_in_use(self, outdir: str) -> list[str]:
+        """Return the names of the cache and the temporary folders, if they lie in --outdir."""
+        top = os.path.realpath(outdir)
+        own = (Path(path) for path in (self._cachedir, *self._workspace.private_roots) if path)
+        return [path.name for path in own if str(path.parent) == top]
+
+
+def _unshared(value: Any) -> Any:
+    """Return a copy in which no object occurs twice, so that each can be given its own place."""
+    if isinstance(value, Mapping) and not isinstance(value, Missing):
+        return {key: _unshared(item) for key, item in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list) else value

@@ -1,0 +1,212 @@
+"""The cache's layout on disk, and its locks. Nothing here ever blocks on a lock.
+
+    CACHE/cwl-cuda-UID/       one user's area. Users read all areas, and write only to their own.
+        KEY/NAME/             the folder in which a step worked
+        KEY/NAME.json         its manifest, written last. Without one, the folder is no result.
+        KEY/lock              locked while a run is making this result
+        runs/RUN              the NAMEs that a run has used. Locked while that run lasts.
+        lock                  locked by `prune`, and briefly by a run that begins to use an entry
+        checksums.v1, steps.v1    see `notes`
+
+Every attempt gets a new NAME. So a step that outlives its killed runner cannot write into a
+later result, and a result never changes under a run that uses it.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import secrets
+import threading
+from collections.abc import Iterator
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple
+
+from cwl_cuda.leases.folder import try_lock
+
+KEY = re.compile(r"[0-9a-f]{32}")
+_AREA = re.compile(r"cwl-cuda-[0-9]+(-[0-9]+)?")
+_NAME = re.compile(r"([0-9a-f]{12})(\.json)?")
+
+
+class BusyError(Exception):
+    """Another process has a lock that is needed. Try again soon."""
+
+
+class Entry(NamedTuple):
+    """The place of one attempt's result."""
+
+    area: Path
+    key: str
+    name: str
+
+    @property
+    def folder(self) -> Path:
+        """Where the step worked."""
+        return self.area / self.key / self.name
+
+    @property
+    def manifest(self) -> Path:
+        """Where its manifest is, if it has succeeded."""
+        return self.folder.with_suffix(".json")
+
+
+def find_areas(root: Path) -> list[Path]:
+    """Return the areas of a cache."""
+    areas = (root / name for name in sorted(list_names(root)) if _AREA.fullmatch(name))
+    return [area for area in areas if area.is_dir() and not area.is_symlink()]
+
+
+def find_entries(area: Path, key: str) -> list[Entry]:
+    """Return an area's entries for a key, finished or not."""
+    matches = filter(None, map(_NAME.fullmatch, list_names(area / key)))
+    return [Entry(area, key, name) for name in sorted({match[1] for match in matches})]
+
+
+def list_names(folder: Path | str) -> list[str]:
+    """Return the names in a folder; none if it is absent, or closed to this user."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def find_runs(areas: list[Path]) -> list[Path]:
+    """Return the files in which runs list the entries that they use."""
+    return [area / "runs" / name for area in areas for name in list_names(area / "runs")]
+
+
+def names_used_by(run: Path) -> list[str]:
+    """Return the names of the entries that a run has used."""
+    try:
+        return run.read_text("ascii", errors="replace").split()
+    except OSError:
+        return []
+
+
+def is_locked(path: Path) -> bool:
+    """Tell whether some process has the exclusive lock on a file."""
+    try:
+        with FileIO(path) as file:
+            return not try_lock(file.fileno(), fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+class Store:
+    """One run's access to a cache. Any thread may call it."""
+
+    def __init__(self, root: str) -> None:
+        self.root = Path(os.path.realpath(root))
+        self._areas: list[Path] = []
+        self._listed_at: int | None = None  # the root's mtime
+        self._own_area: Path | None = None
+        self._run: FileIO | None = None
+        self._used: set[str] = set()
+        self._lock = threading.RLock()
+
+    def areas(self) -> list[Path]:
+        """Return all users' areas."""
+        with self._lock, contextlib.suppress(OSError):
+            if (changed := self.root.stat().st_mtime_ns) != self._listed_at:
+                self._areas, self._listed_at = find_areas(self.root), changed
+        return self._areas
+
+    def own_area(self) -> Path:
+        """Return this user's area, which is made on first use."""
+        with self._lock:
+            if self._own_area is None:
+                self._own_area, self._listed_at = self._make_area(), None
+            return self._own_area
+
+    def holds(self, path: str) -> bool:
+        """Tell whether a real path lies in one of the areas."""
+        return any(Path(path).is_relative_to(area) for area in self.areas())
+
+    def finished(self, key: str) -> list[Entry]:
+        """Return the entries for a key that have a manifest, the newest first."""
+        times = {}
+        for entry in (entry for area in self.areas() for entry in find_entries(area, key)):
+            with contextlib.suppress(OSError):
+                times[entry] = entry.manifest.stat().st_mtime_ns
+        return sorted(times, key=times.__getitem__, reverse=True)
+
+    def is_being_made(self, key: str) -> bool:
+        """Tell whether any run is making this result now."""
+        return any(is_locked(area / key / "lock") for area in self.areas())
+
+    def use(self, entry: Entry) -> None:
+        """Keep an entry from being pruned while this run lasts. Call it before reading one."""
+        with _not_pruning(entry.area), contextlib.suppress(OSError):  # a read-only cache has hits
+            self._note_use(entry)
+
+    def claim(self, key: str) -> tuple[Entry, FileIO]:
+        """Return a new entry, without a folder yet, and the open file that locks its key."""
+        entry = Entry(self.own_area(), key, secrets.token_hex(6))
+        with _not_pruning(entry.area):
+            self._note_use(entry)
+            entry.folder.parent.mkdir(exist_ok=True)
+            lock = FileIO(entry.folder.parent / "lock", "a")
+            if not try_lock(lock.fileno(), fcntl.LOCK_EX):
+                lock.close()
+                raise BusyError
+        return entry, lock
+
+    def abandoned(self, key: str) -> list[Entry]:
+        """Return this user's failed or unfinished entries for a key, unless a run uses them."""
+        entries = find_entries(self.own_area(), key)
+        entries = [e for e in entries if e.name not in self._used and not e.manifest.exists()]
+        runs = find_runs([self.own_area()]) if entries else []
+        others = (run for run in runs if not (self._run and str(run) == self._run.name))
+        in_use = {name for run in others if is_locked(run) for name in names_used_by(run)}
+        return [entry for entry in entries if entry.name not in in_use]
+
+    def close(self) -> None:
+        """End the run. Its file's mtime now says when its entries were last used."""
+        with self._lock, contextlib.suppress(OSError):
+            if run := self._run:
+                self._run = None
+                with run:
+                    os.utime(run.fileno())
+
+    def _make_area(self) -> Path:
+        for number in itertools.count(1):
+            area = self.root / f"cwl-cuda-{os.geteuid()}{f'-{number}' if number > 1 else ''}"
+            # After a copy, the area with this user's number may belong to somebody else.
+            if not os.path.lexists(area) or (os.access(area, os.W_OK) and not area.is_symlink()):
+                break
+        (area / "runs").mkdir(parents=True, exist_ok=True)
+        (area / "lock").touch()
+        for folder in (area, area / "runs"):
+            _let_others_read(folder, 0o055)
+        return area
+
+    def _note_use(self, entry: Entry) -> None:
+        with self._lock:
+            if self._run is None:
+                self._run = FileIO(str(self.own_area() / "runs" / secrets.token_hex(8)), "a")
+                fcntl.flock(self._run, fcntl.LOCK_EX)  # others hold it only to test it
+                _let_others_read(Path(self._run.name), 0o044)
+            if entry.name not in self._used:
+                with open(self._run.name, "a") as file:  # NFS shows a write once it is closed
+                    file.write(f"{entry.name}\n")
+                self._used.add(entry.name)
+
+
+def _let_others_read(path: Path, bits: int) -> None:
+    """Whatever the umask, another user's `prune` must see which entries this user's runs use."""
+    with contextlib.suppress(OSError):
+        path.chmod(path.stat().st_mode | bits)
+
+
+@contextlib.contextmanager
+def _not_pruning(area: Path) -> Iterator[None]:
+    """Keep `prune` from choosing what to remove. Raise BusyError if it is doing that now."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            lock = stack.enter_context(FileIO(area / "lock"))
+            if not try_lock(lock.fileno(), fcntl.LOCK_SH):
+                raise BusyError
+        yield
