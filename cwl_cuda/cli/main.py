@@ -26,6 +26,7 @@ COMMANDS = {
     "undrain": "Put them back.",
     "usage": "Show who used how much GPU time.",
     "report": "Show what a run used.",
+    "cache": "Show what a cache holds, and prune it.",
     "doctor": "Check the driver, the engines and the site file.",
     "calibrate": "Measure which NUMA node is nearest to each GPU.",
 }

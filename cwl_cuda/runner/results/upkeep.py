@@ -1,0 +1,184 @@
+"""Listing a cache, and removing the entries that no run has used for a while."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import remove_tree
+from cwl_cuda.runner.results import store
+from cwl_cuda.runner.results.manifest import NewerManifestError, read_manifest, walk
+from cwl_cuda.runner.results.store import KEY, Entry
+
+# In place of a tool's name, for entries that have none.
+UNFINISHED = "(failed or unfinished)"
+NEWER = "(a later release)"
+UNREADABLE = "(private to another user)"
+OLD = "(plain cwltool or an earlier release)"
+
+
+@dataclass
+class Total:
+    """The entries of one tool."""
+
+    tool: str
+    entries: int = 0
+    bytes: int = 0
+    last_used: float | None = None  # seconds since 1970. It is not known for old entries.
+
+    def add(self, size: int, used: float | None) -> None:
+        """Count one more entry."""
+        self.entries += 1
+        self.bytes += size
+        self.last_used = max(filter(None, (self.last_used, used)), default=None)
+
+
+def require_cache(root: Path) -> None:
+    """Refuse a folder that is neither a cache nor empty."""
+    try:
+        names = os.listdir(root)
+    except OSError as error:
+        raise CwlCudaError(f"{root}: cannot read the cache: {error.strerror}.") from error
+    if names and not (store.find_areas(root) or any(_old_entries(root))):
+        raise CwlCudaError(f"{root} is not a cache. Name the folder that was given to --cachedir.")
+
+
+def add_up(root: Path) -> list[Total]:
+    """Return the cache's entries by tool, the largest first."""
+    totals: dict[str, Total] = {}
+    areas = store.find_areas(root)
+    uses = _Uses(areas)
+    adopted = set()
+    for entry in (entry for area in areas for entry in _entries(area)):
+        tool, old_folder = _read(entry)
+        folder = root / old_folder if old_folder else entry.folder
+        adopted.add(folder)
+        totals.setdefault(tool, Total(tool)).add(_size(folder), uses.last(entry))
+    for folder in (folder for folder in _old_entries(root) if folder not in adopted):
+        totals.setdefault(OLD, Total(OLD)).add(_size(folder), None)
+    return sorted(totals.values(), key=lambda total: (-total.bytes, total.tool))
+
+
+def prune(root: Path, age: float) -> Total:
+    """Remove what no run has used for so many seconds, from each area that this user can write."""
+    removed, before = Total("removed"), time.time() - age
+    for area in (area for area in store.find_areas(root) if os.access(area, os.W_OK)):
+        # Runs wait while entries are chosen, but not while their files are being deleted.
+        with _pruning(area):
+            uses = _Uses(store.find_areas(root))
+            stale = [e for e in _entries(area) if uses.is_stale(e, before) and _is_removable(e)]
+            for entry in stale:
+                entry.manifest.unlink(missing_ok=True)
+        for entry in stale:
+            removed.add(_size(entry.folder), None)
+            remove_tree(str(entry.folder))
+        with _pruning(area):
+            _tidy(root, area)
+    return removed
+
+
+class _Uses:
+    """When each entry was last used, according to the runs' lists."""
+
+    def __init__(self, areas: list[Path]) -> None:
+        self.living_runs: set[Path] = set()
+        self.last_run: dict[str, Path] = {}
+        self._in_use: set[str] = set()
+        self._times: dict[str, float] = defaultdict(float)
+        for run in store.find_runs(areas):
+            if store.is_locked(run):
+                self.living_runs.add(run)
+            ended, names = _mtime(run), store.names_used_by(run)
+            self._in_use.update(names if run in self.living_runs else ())
+            for name in (name for name in names if ended > self._times[name]):
+                self._times[name], self.last_run[name] = ended, run
+
+    def last(self, entry: Entry) -> float:
+        return max(self._times[entry.name], _mtime(entry.manifest) or _mtime(entry.folder))
+
+    def is_stale(self, entry: Entry, before: float) -> bool:
+        return entry.name not in self._in_use and self.last(entry) < before
+
+
+def _is_removable(entry: Entry) -> bool:
+    """Tell whether an entry is one that this release knows, and this user may remove.
+
+    The manifest of an old entry stays, as the entry does. It is what tells of later damage.
+    """
+    tool, old_folder = _read(entry)
+    writable = os.access(entry.folder.parent, os.W_OK)
+    return writable and tool not in (NEWER, UNREADABLE) and not old_folder
+
+
+def _tidy(root: Path, area: Path) -> None:
+    """Remove the folders of keys that have no entry left, and the lists that say nothing new."""
+    for key in _keys(area):
+        lock = area / key / "lock"
+        if store.list_names(area / key) in ([], ["lock"]) and not store.is_locked(lock):
+            with contextlib.suppress(OSError):
+                lock.unlink(missing_ok=True)
+                lock.parent.rmdir()
+    areas = store.find_areas(root)
+    uses = _Uses(areas)
+    needed = {uses.last_run.get(entry.name) for each in areas for entry in _entries(each)}
+    for run in set(store.find_runs([area])) - needed - uses.living_runs:
+        if store.names_used_by(run):  # an empty list may be one that a run has only just opened
+            with contextlib.suppress(OSError):
+                run.unlink()
+
+
+@contextlib.contextmanager
+def _pruning(area: Path) -> Iterator[None]:
+    with FileIO(area / "lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _keys(area: Path) -> list[str]:
+    keys = filter(KEY.fullmatch, store.list_names(area))
+    return [key for key in keys if not (area / key).is_symlink()]
+
+
+def _entries(area: Path) -> list[Entry]:
+    return [entry for key in _keys(area) for entry in store.find_entries(area, key)]
+
+
+def _old_entries(root: Path) -> Iterator[Path]:
+    for folder in (root, *(root / name for name in store.list_names(root) if name.isdigit())):
+        for key in filter(KEY.fullmatch, store.list_names(folder)):
+            if (folder / f"{key}.status").is_file():
+                yield folder / key
+
+
+def _read(entry: Entry) -> tuple[str, str | None]:
+    """Return an entry's tool, and its folder if that is in cwltool's layout."""
+    try:
+        manifest = read_manifest(entry.manifest)
+    except NewerManifestError:
+        return NEWER, None
+    except PermissionError:
+        return UNREADABLE, None
+    except (OSError, ValueError):
+        return UNFINISHED, None
+    return manifest.tool, manifest.old_folder
+
+
+def _size(folder: Path) -> int:
+    try:
+        return sum(s.st_size for _, s in walk(str(folder)) if not stat.S_ISDIR(s.st_mode))
+    except OSError:
+        return 0
+
+
+def _mtime(path: Path) -> float:
+    try:
+        return path.lstat().st_mtime
+    except OSError:
+        return 0
