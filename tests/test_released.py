@@ -128,6 +128,58 @@ def test_its_cache_folder(cli):
         assert Path(name).read_text() == cached.read_text()
 
 
+SECOND = TESTS / "released/0d69b59"
+
+
+@pytest.fixture
+def rerun(cli):
+    """Copy the second release's folder, and return a function that runs its workflow there."""
+    shutil.copytree(SECOND, ".", dirs_exist_ok=True)
+    return lambda: cli("--simulate", "dgx-a100", "--cachedir", "cache", "cached.cwl", "job.yml")
+
+
+def old_files():
+    files = (path for path in Path("cache").rglob("*") if "cwl-cuda-" not in str(path))
+    return {path: (path.read_text(), path.stat().st_ctime_ns) for path in files if path.is_file()}
+
+
+def test_a_sound_old_entry_is_a_hit_and_a_colliding_one_is_not_served(rerun):
+    before, result = old_files(), rerun()
+    assert [Path(file["path"]).read_text() for file in result.json["by_seed"]] == [
+        "1\n",
+        "2\n",
+        "3\n",
+    ]
+    for name in ("liver.txt", "second.txt"):
+        (cached,) = (SECOND / "cache").glob(f"*/{name}")
+        assert Path(name).read_text() == cached.read_text()
+    assert result.err.count("runs again") == result.err.count("leaves out the input seed") == 1
+    again = rerun()
+    assert (again.err.count("Using cached"), again.warnings, old_files()) == (5, 0, before)
+
+
+def test_an_old_entry_that_is_edited_after_its_first_use_is_a_miss(rerun):
+    rerun()
+    next(Path("cache").glob("*/second.txt")).write_text("edited")
+    assert "second.txt has changed" in rerun().err and "ACGT" in Path("second.txt").read_text()
+    assert rerun().err.count("Using cached") == 5 and "ACGT" in Path("second.txt").read_text()
+
+
+def test_the_second_releases_history_and_report(cli, monkeypatch):
+    from cwl_cuda.usage.report import read_report
+
+    read_report(str(SECOND / "report.json")).write("again.json")
+    old = json.loads((SECOND / "report.json").read_text())
+    assert holds(json.loads(Path("again.json").read_text()), old)
+    (lines,) = (SECOND / "history").iterdir()
+    write(f"history/{lines.name.replace('.0.', f'.{os.geteuid()}.')}", lines.read_text())
+    rows = cli("usage", "--simulate", "dgx-a100", "--by", "step", "--json").json["rows"]
+    assert {row["name"].rpartition(" ")[2]: row["steps"] for row in rows} == {
+        "colliding": 1,
+        "second": 1,
+    }
+
+
 def test_its_example_plugin(spawn, monkeypatch):
     source = shutil.copytree(RELEASE / "plugin", "./plugin")
     pip = ("-m", "pip", "install", *OFFLINE, "--target", "installed", source)
