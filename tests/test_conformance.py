@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import BIN, TESTS, VERSIONS, javascript, shared
-from upstream_conformance import run_cwltest, run_suite
+from upstream_conformance import MODES, run_cwltest, run_suite
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -17,12 +17,14 @@ def test_our_suite_passes_through_cwltest(version):
     assert done.stderr.count("Test [") >= 20
 
 
-@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("version", VERSIONS)
 @javascript
-def test_a_sample_of_the_cwl_projects_suite_passes(version, parallel):
-    every = {"v1.0": 29, "v1.1": 38, "v1.2": 58}[version] + 2 * parallel  # six cases of each
-    count, passed, log = run_suite(shared("conformance") / version, parallel=parallel, every=every)
+def test_a_sample_of_the_cwl_projects_suite_passes(version, mode):
+    every = {"v1.0": 29, "v1.1": 38, "v1.2": 58}[version] + [*MODES].index(
+        mode
+    )  # six cases of each
+    count, passed, log = run_suite(shared("conformance") / version, every=every, **MODES[mode])
     assert passed and count > 5, log
     # Some of these documents make cwltool look up example.com, which the tests' guard refuses.
     Path("outside-hosts").unlink(missing_ok=True)

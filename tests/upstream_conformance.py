@@ -13,6 +13,11 @@ import tempfile
 from pathlib import Path
 
 VERSIONS = ("v1.0", "v1.1", "v1.2")
+MODES = {
+    "serial": {},
+    "parallel": {"parallel": True},
+    "cached": {"parallel": True, "cached": True},
+}
 BIN = Path(sys.executable).parent
 
 
@@ -23,7 +28,7 @@ def run_cwltest(argv, suite):
         return subprocess.run(argv, cwd=suite, env=env, capture_output=True, text=True)
 
 
-def run_suite(suite, *, parallel, every=1, jobs=2):
+def run_suite(suite, *, parallel=False, cached=False, every=1, jobs=2):
     """Return how many tests ran, whether all passed, and cwltest's words."""
     cwltest = [BIN / "cwltest", "--test", "conformance_tests.yaml"]
     listing = subprocess.run(
@@ -34,22 +39,27 @@ def run_suite(suite, *, parallel, every=1, jobs=2):
     wanted = [numbers[name] for name in (suite / "stock-passes.txt").read_text().split()][::every]
     options = ["-n", ",".join(wanted), f"-j{jobs}", "--timeout=120", "--tool", BIN / "cwl-cuda"]
     runner = ["--no-container", *["--parallel"] * parallel]
-    done = run_cwltest([*cwltest, *options, "--", *runner], suite)
-    # An unsupported feature leaves the exit code at 0, so read the last line too.
-    return len(wanted), done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
+    with tempfile.TemporaryDirectory() as scratch:
+        runner += [f"--cachedir={scratch}/cache"] * cached
+        for _ in range(1 + cached):  # the second time, the results come from the cache
+            done = run_cwltest([*cwltest, *options, "--", *runner], suite)
+            # An unsupported feature leaves the exit code at 0, so read the last line too.
+            if done.returncode or "All tests passed" not in done.stderr:
+                return len(wanted), False, done.stderr
+    return len(wanted), True, done.stderr
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", type=Path, help="the folder that holds v1.0, v1.1 and v1.2")
     parser.add_argument("-j", "--jobs", type=int, default=2)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     args = parser.parse_args()
     failed = False
     for version in VERSIONS:
-        for parallel in (False, True):
-            count, passed, log = run_suite(args.suites / version, parallel=parallel, jobs=args.jobs)
+        for mode in args.modes:
+            count, passed, log = run_suite(args.suites / version, jobs=args.jobs, **MODES[mode])
             log = re.sub(r"(?m)^Test \[.*\n+", "", log)
-            mode = "--parallel" if parallel else "serial"
             print(f"{version} {mode}: {count} tests, {'all passed' if passed else log}", flush=True)
             failed |= not passed
     return int(failed)
