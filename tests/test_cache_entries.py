@@ -312,3 +312,19 @@ def test_users_share_hits_and_are_not_stopped_by_each_others_failures(spawn, con
     os.chmod("closed/cache", 0o755)
     assert run_as("bin", "daemon").printed == "nobody"
     assert run_as("bin", "other").refused("cannot write to the cache: Permission denied")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_identical_results_are_separate_files_to_a_step_that_changes_one(cli, journal, in_place):
+    listing = [{"entry": "$(inputs.n[0])", "entryname": "work", "writable": True}]
+    asks = {
+        "InitialWorkDirRequirement": {"listing": listing},
+        "InplaceUpdateRequirement": {"inplaceUpdate": in_place},
+    }
+    same = tool(journal.script(), outputs=OUT)
+    change = tool('echo changed > work; cat "$@"', asks)
+    process = workflow(same=step(same, [1, 1]), change=step(change) | {"in": {"n": "same/out"}})
+    del process["outputs"]["same_"]
+    for _ in range(2):
+        assert cli(*CACHE, document(process)).json["change"] == "changed\n\n"
+    assert len(journal.started) == 1

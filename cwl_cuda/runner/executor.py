@@ -22,10 +22,12 @@ from cwl_cuda.base.log import logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.runner.dispatch import Dispatcher
 from cwl_cuda.runner.documents.loading import require_loaded_here
+from cwl_cuda.runner.documents.tool import GpuTool
 from cwl_cuda.runner.errors import as_workflow_errors
 from cwl_cuda.runner.needs import NeedEvaluator
 from cwl_cuda.runner.reporter import Reporter
 from cwl_cuda.runner.results.cache import Cache
+from cwl_cuda.runner.results.handouts import Handouts
 from cwl_cuda.runner.results.outputs import RunOutputs
 from cwl_cuda.runner.survey import (
     adopt_job_requirements,
@@ -106,7 +108,11 @@ class GpuExecutor(JobExecutor):
         backend = load_backend(settings, parallel=self._parallel, max_cores=self._max_cores)
         needs = NeedEvaluator(settings)
         self._reporter = reporter = Reporter(process, context, settings)
-        self._cache = Cache(context.cachedir, backend) if context.cachedir else None
+        if context.cachedir:
+            tools = (leaf.process for leaf in leaf_processes(process))
+            copies = any(isinstance(tool, GpuTool) and tool.may_change_inputs for tool in tools)
+            handouts = Handouts(context.tmp_outdir_prefix, copies=copies)
+            self._cache = Cache(context.cachedir, backend, handouts)
         dispatcher = Dispatcher(backend, needs, reporter, self._cache, self._outputs.finished)
         if settings.simulate:
             logger.info("The GPUs are simulated (%s): steps run here, unbound.", settings.simulate)

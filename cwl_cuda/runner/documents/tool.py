@@ -73,6 +73,12 @@ class GpuTool(DeferredTool):
         found = (each for each in self.requirements + self.hints if each.get("inplaceUpdate"))
         return any(str(each["class"]).endswith("InplaceUpdateRequirement") for each in found)
 
+    @property
+    def may_change_inputs(self) -> bool:
+        """Whether it also stages something as writable, and so may really change an input."""
+        staging = json.dumps(self.get_requirement("InitialWorkDirRequirement")[0], default=str)
+        return self.may_update_in_place and "writable" in staging
+
     @functools.cached_property
     def may_read_gpu_count(self) -> bool:
         """Whether any expression might read `runtime.cudaDeviceCount`."""

@@ -23,6 +23,7 @@ from cwl_cuda.request.model import GpuRequest
 from cwl_cuda.runner.results import links, old_entries
 from cwl_cuda.runner.results.checksums import Checksums, StoppedError
 from cwl_cuda.runner.results.contents import Contents, UncacheableError
+from cwl_cuda.runner.results.handouts import Handouts
 from cwl_cuda.runner.results.image_ids import ImageIds, LocalImage
 from cwl_cuda.runner.results.keying import Keyed, KeyMaker
 from cwl_cuda.runner.results.manifest import (
@@ -85,7 +86,8 @@ class Cache:
     `find` and `begin` raise BusyError while the result is being made elsewhere.
     """
 
-    def __init__(self, cachedir: str, backend: Backend) -> None:
+    def __init__(self, cachedir: str, backend: Backend, handouts: Handouts) -> None:
+        self._handouts = handouts
         self._store = store = Store(cachedir)
         self._old_root = os.path.abspath(cachedir) if old_entries.has_old_entries(cachedir) else ""
         self._is_stopping = backend.stop.is_set
@@ -155,6 +157,10 @@ class Cache:
             if exit_code is None:
                 return
             files = self._describe(str(entry.folder), draft.keyed)
+            if (own := self._handouts.path_to(str(entry.folder))) != str(entry.folder):
+                outputs.update(
+                    _collect(task, draft.keyed.job.gpus or 0, own, job.builder.outdir, exit_code)
+                )
             with contextlib.suppress(StoppedError):
                 self._add_checksums(task, outputs)
             image = self.images.ask(task.image) if task.image else None
@@ -236,7 +242,9 @@ class Cache:
             lambda path: self._contents.of(path).digest,
             may_change=not manifest.old_folder,
         )
-        outputs = _collect(task, count, folder, manifest.outdir, manifest.exit_code)
+        outputs = _collect(
+            task, count, self._handouts.path_to(folder), manifest.outdir, manifest.exit_code
+        )
         self._add_checksums(task, outputs)
         return Hit(folder, outputs)
 
@@ -272,13 +280,16 @@ class Cache:
         if not _is_same_image(image, None, date):
             raise _UnusableError("the image is newer than the old entry")
         real = os.path.realpath(folder)
-        outputs = _collect(task, count, folder, real, 0)
+        own = self._handouts.path_to(folder)
+        outputs = _collect(task, count, own, real, 0)
         files = self._describe(real, keyed)
         self._add_checksums(task, outputs)
         delivered = [path for path in map(local_path, file_objects(outputs)) if path]
         for name in (name for name, record in files.items() if record["kind"] == "link"):
-            link = os.path.join(folder, name)
-            if container_of(link, delivered) and not container_of(os.path.realpath(link), [real]):
+            link = os.path.join(own, name)
+            if container_of(link, delivered) and not container_of(
+                os.path.realpath(link), [os.path.realpath(own)]
+            ):
                 raise _UnusableError("an output of the old entry links to a file outside it")
         old_folder = os.path.relpath(folder, self._old_root)
         facts = {"exit_code": 0, "outdir": real, "date": date, "old_folder": old_folder}

@@ -30,9 +30,12 @@ class Named(NamedTuple):
 
 
 class Namer:
-    """Hands out the names in one folder."""
+    """Hands out the names in one folder. Paths that `identify` makes equal are one file."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
+    def __init__(
+        self, taken: Iterable[str] = (), identify: Callable[[str], str] = os.path.realpath
+    ) -> None:
+        self._identify = identify
         self._taken = set(taken)
         self._parents: set[str] = set()  # folders that are implied by a name such as `sub/file`
         self._last: Counter[str] = Counter()  # the last number of each name
@@ -48,7 +51,7 @@ class Namer:
         The same file is delivered once for each value of `repeat`.
         """
         path = local_path(item)
-        source, basename = os.path.realpath(path) if path else item["location"], _basename(item)
+        source, basename = self._identify(path) if path else item["location"], _basename(item)
         folder = container_of(source, self._folders) if path and not repeat else None
         if given := self._given.get((source, basename, repeat)):
             yield Named(item, given[0], False)
@@ -94,12 +97,11 @@ def name_outputs(
     namer: Namer,
     expected: Mapping[str, Expected],
     inputs_of: Callable[[FileObject], Mapping[str, Any]],
-    is_shared: Callable[[FileObject], bool],
 ) -> list[Named]:
     """Name all of a run's outputs.
 
     `expected` is given only after a failure. `inputs_of` returns the scattered inputs of the step
-    that made a file. `is_shared` tells a file that stands for several steps' identical results.
+    that made a file.
     """
     named: list[Named] = []
     for port, value in outputs.items():
@@ -107,14 +109,12 @@ def name_outputs(
             namer.skip(expected[port], port)
         items = list(_items(value))
         guess = _Guess(value, inputs_of) if any(isinstance(i, Missing) for i, _ in items) else None
-        seen: Counter[str] = Counter()
         for item, depth in items:
             if guess and isinstance(item, Missing):
                 for name in guess.names_of(item, depth):
                     namer.reserve(name, port)
             else:
-                named += namer.name(item, port, seen[item["location"]])
-                seen[item["location"]] += is_shared(item)
+                named += namer.name(item, port)
     return named
 
 

@@ -18,10 +18,8 @@ from cwl_cuda.runner.results.kept import Finished, keep
 from cwl_cuda.runner.results.names import Namer, name_outputs, without_missing
 from cwl_cuda.runner.results.notes import Notes
 from cwl_cuda.runner.results.objects import (
-    FileObject,
     container_of,
     file_objects,
-    local_path,
     paths_in,
 )
 from cwl_cuda.runner.workspace import Workspace
@@ -96,15 +94,16 @@ class RunOutputs:
             for item in file_objects(step.outputs)
         }
 
-        def is_shared(item: FileObject) -> bool:
-            return self._is_cached(os.path.realpath(local_path(item) or "/"))
+        def identify(path: str) -> str:
+            # Identical steps reach one cached result by different paths, and each gets a copy.
+            real = os.path.realpath(path)
+            return os.path.normpath(path) if self._is_cached(real) else real
 
         named = name_outputs(
             outputs,
-            Namer(self._names_in_use(outdir)),
+            Namer(self._names_in_use(outdir), identify),
             {port: expected_of(self._process, port) for port in outputs if failed},
             lambda item: makers.get(item["location"], {}),
-            is_shared,
         )
         delivery = Delivery(
             outdir,
