@@ -5,7 +5,6 @@ cwltool has no plugin entry point. So in a Python that was started with that fla
 """
 
 import functools
-import gc
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -41,15 +40,7 @@ class _Finder:
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        # What an import makes stays, so the collector would search it again and again in vain.
-        thresholds = gc.get_threshold()
-        gc.set_threshold(0)
-        try:
-            SourceFileLoader(self.name, self.path).exec_module(module)
-        finally:
-            gc.freeze()
-            gc.unfreeze()  # into the oldest generation, without a search
-            gc.set_threshold(*thresholds)
+        SourceFileLoader(self.name, self.path).exec_module(module)
         if plain := getattr(module, "main", None):
             vars(module)["main"] = _wrapped(plain)
 

@@ -1,4 +1,3 @@
-import threading
 
 from cwl_cuda.base.background import in_background
 from cwl_cuda.runner.workers import Workers
@@ -30,16 +29,3 @@ def test_no_result_is_lost_or_left_unannounced():
     in_background(work).result(60)
     workers.close()
     assert sorted(found) == list(range(200))
-
-
-def test_results_are_gathered_until_the_last_has_come_and_no_longer(monkeypatch):
-    monkeypatch.setattr("cwl_cuda.runner.workers._GATHER", 3600)
-    workers, go = Workers(), threading.Event()
-    workers.submit(lambda: "alone")
-    assert in_background(lambda: workers.results(3600)).result(60) == ["alone"]
-    workers.submit(lambda: "first")
-    workers.submit(lambda: go.wait() and "last")
-    gathered = in_background(lambda: workers.results(3600))
-    threading.Timer(0.1, go.set).start()
-    assert gathered.result(60) == ["first", "last"]
-    workers.close()

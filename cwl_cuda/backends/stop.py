@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from cwl_cuda.base import baton
-
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -41,15 +39,13 @@ class Stop:
             poller = select.poll()
             for fd in self._fds[:1] + [fd for fd in also if fd is not None]:
                 poller.register(fd, select.POLLIN)
-            with baton.resting():
-                poller.poll(max(seconds, 0) * 1000)
+            poller.poll(max(seconds, 0) * 1000)
         return self._is_set
 
     def result_of(self, future: Future[T]) -> T | None:
         """Wait for a result; None if the run ends first."""
-        with baton.resting():
-            while not (wait([future], 0.05).done or self._is_set):
-                continue
+        while not (wait([future], 0.05).done or self._is_set):
+            continue
         return future.result() if future.done() else None
 
     def close(self) -> None:

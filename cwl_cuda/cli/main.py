@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import io
-import logging
 import os
 import signal
 import sys
@@ -98,9 +97,6 @@ def _collect_seldom() -> None:
 
 
 def _reporting_errors(work: Callable[[], int]) -> int:
-    # No line shows these, and the logging HOWTO gives this way to spare their cost.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None  # noqa: SLF001
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # or cwltool wraps it to that end, and closes it

@@ -12,7 +12,6 @@ from cwltool.context import RuntimeContext
 from cwltool.process import Process
 
 from cwl_cuda.backends.base import Backend
-from cwl_cuda.base import baton
 from cwl_cuda.base.log import logger
 from cwl_cuda.runner.documents.tool import set_receiver
 from cwl_cuda.runner.driver import WorkflowDriver
@@ -101,7 +100,7 @@ class Dispatcher:
         set_receiver(context, driver)
         driver.begin(process.job(job_order, on_end, context))
         try:
-            with self._keeping_errors(), baton.turn():
+            with self._keeping_errors():
                 self._loop(driver, tasks, display)
                 self._drain(tasks, display)
         except _Interrupted:

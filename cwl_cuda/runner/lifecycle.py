@@ -17,7 +17,6 @@ from cwltool.process import shortname
 from schema_salad.exceptions import ValidationException
 
 from cwl_cuda.backends.base import STOPPED, Backend, Outcome, Step
-from cwl_cuda.base import baton
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree
@@ -216,8 +215,7 @@ class TaskLifecycle:
     def run(self, attempt: Attempt) -> Attempt:
         """Run the job, in a thread of its own. It stages, calls `_run_command`, and collects."""
         try:
-            with baton.turn():
-                attempt.job.run(attempt.context, TMPDIR_LOCK)
+            attempt.job.run(attempt.context, TMPDIR_LOCK)
         except BaseException as error:
             attempt.error, attempt.status = error, "permanentFail"
         finally:

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable
 
 from cwl_cuda.backends.stop import Stop
-from cwl_cuda.base import baton
 
 _CHUNK = 65536
 _CAPACITY = 2**20  # the most that a pipe can hold
@@ -55,8 +54,7 @@ class Relay:
         while self._thread and self._thread.is_alive() and self._copied < enough:
             if not (self._is_readable(0) or self._busy):
                 break
-            with baton.resting():
-                self._thread.join(0.02)
+            self._thread.join(0.02)
             if stop.is_set():
                 break
 
