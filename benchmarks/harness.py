@@ -3,7 +3,6 @@
 import compileall
 import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,6 @@ ROOT = Path(__file__).parent.parent.absolute()
 BIN = Path(sys.executable).parent
 OURS = [BIN / "cwltool", "--enable-ext"]
 PLAIN = ["env", "CWL_CUDA_DISABLE=1", *OURS]
-RELEASE = "6cc543d"
 GPU = {"cudaVersionMin": "11.0", "cudaComputeCapability": "5.2"}
 
 
@@ -40,12 +38,6 @@ def scratch():
         os.environ["XDG_STATE_HOME"] = f"{folder}/home-state"
         os.environ["CWL_CUDA_HISTORY_DIR"] = f"{folder}/history"
         yield Path(folder)
-
-
-def released():
-    """Install the last release in the scratch folder, and return its form of OURS."""
-    install = runpy.run_path(str(ROOT / "tests/released/install.py"))["install"]
-    return [*install(RELEASE, "release"), *OURS]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The runner's own cost on empty GPU steps, beside plain cwltool's and the last release's.
+"""The runner's own cost on empty GPU steps, beside plain cwltool's.
 
 Plain cwltool asks nvidia-smi before each GPU step. It gets a stand-in that answers at once; the
 real one takes over 100 ms.
@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from statistics import median
 
-from harness import GPU, OURS, PLAIN, RELEASE, released, scatter, scratch, show, timed
+from harness import GPU, OURS, PLAIN, scatter, scratch, show, timed
 
 SIMULATE = ["--simulate", "dgx-a100"]
 ANSWER = "<log><cuda_version>12.4</cuda_version><attached_gpus>8</attached_gpus></log>"
@@ -21,12 +21,8 @@ def steps(count):
 def compare(what, runners, argv, figure, rounds):
     """Run each in turn, show their medians, and return ours."""
     rows = [[getattr(timed(*runner, *argv), figure) for runner in runners] for _ in range(rounds)]
-    mine, before, plain = map(median, zip(*rows, strict=True))
-    show(
-        what,
-        f"{mine:.2f} s against {plain:.2f} s: {mine / plain:.3f} "
-        f"({RELEASE}: {before:.2f} s, {before / plain:.3f})",
-    )
+    mine, plain = map(median, zip(*rows, strict=True))
+    show(what, f"{mine:.2f} s against {plain:.2f} s: {mine / plain:.3f}")
     return mine
 
 
@@ -35,13 +31,12 @@ if __name__ == "__main__":
         Path("nvidia-smi").write_text(f"#!/bin/sh\necho '{ANSWER}'\n")
         Path("nvidia-smi").chmod(0o755)
         os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
-        ours, release = [*OURS, *SIMULATE], [*released(), *SIMULATE]
-        runners = (ours, release, PLAIN)
+        ours = [*OURS, *SIMULATE]
+        runners = (ours, PLAIN)
         compare("one step, start to exit", runners, steps(1), "seconds", 15)
         small = compare(
             "1,500 steps, CPU time", runners, ["--parallel", *steps(1500)], "cpu_seconds", 5
         )
-        for name, runner in (("", ours), (f", {RELEASE}", release)):
-            _, cpu, peak = timed(*runner, "--parallel", *steps(15000))
-            figures = f"{cpu:.1f} s of CPU, {cpu / small:.1f} times our 1,500, in {peak:.0f} MB"
-            show(f"15,000 steps{name}", figures)
+        _, cpu, peak = timed(*ours, "--parallel", *steps(15000))
+        figures = f"{cpu:.1f} s of CPU, {cpu / small:.1f} times our 1,500, in {peak:.0f} MB"
+        show("15,000 steps", figures)

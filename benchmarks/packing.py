@@ -4,7 +4,7 @@ import heapq
 import random
 from statistics import fmean
 
-from harness import GPU, OURS, RELEASE, released, report_steps, scatter, scratch, show, timed
+from harness import GPU, OURS, report_steps, scatter, scratch, show, timed
 
 GPUS, SEEDS = 8, 5
 
@@ -21,16 +21,14 @@ def first_come_first_served(steps):
     return max(running)[0]
 
 
-def measure(runner, seed):
+def measure(seed):
     chance = random.Random(seed)
     sizes = chance.sample([1] * 30 + [2] * 18 + [4] * 12, 60)
     steps = [{"gpus": size, "seconds": round(chance.uniform(1, 2), 2)} for size in sizes]
     ideal = sum(step["gpus"] * step["seconds"] for step in steps) / GPUS
     request = {"cwltool:CUDARequirement": {**GPU, "cudaDeviceCountMin": "$(inputs.item.gpus)"}}
     files = scatter("mixed", steps, ["sleep", "$(inputs.item.seconds)"], request)
-    cost = timed(
-        *runner, "--simulate", "dgx-a100", "--parallel", "--gpu-report", "run.json", *files
-    )
+    cost = timed(*OURS, "--simulate", "dgx-a100", "--parallel", "--gpu-report", "run.json", *files)
     ran = report_steps()
     span = max(step["ended"] for step in ran) - min(step["queued"] for step in ran)
     return span / ideal, cost.seconds / ideal, first_come_first_served(steps) / ideal
@@ -38,16 +36,11 @@ def measure(runner, seed):
 
 if __name__ == "__main__":
     with scratch():
-        runners = {"ours": OURS, RELEASE: released()}
-        rows = {
-            who: [measure(argv, seed) for seed in range(SEEDS)] for who, argv in runners.items()
-        }
+        rows = [measure(seed) for seed in range(SEEDS)]
     names = (
         "first step queued to last ended",
         "the whole command",
         "first come, first served (model)",
     )
-    for who, own in rows.items():
-        for name, ratios in zip(names, zip(*own, strict=True), strict=True):
-            figures = f"mean {fmean(ratios):.3f}, worst {max(ratios):.3f}"
-            show(f"{who}: {name}, over GPU-seconds / 8", figures)
+    for name, ratios in zip(names, zip(*rows, strict=True), strict=True):
+        show(f"{name}, over GPU-seconds / 8", f"mean {fmean(ratios):.3f}, worst {max(ratios):.3f}")

@@ -1,4 +1,4 @@
-"""What the queue costs when its steps all differ, and when many runs wait; beside the release."""
+"""What the queue costs when its steps all differ, and when many runs wait."""
 
 import os
 import subprocess
@@ -7,34 +7,34 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from harness import BIN, GPU, OURS, RELEASE, released, scatter, scratch, show, timed
+from harness import BIN, GPU, OURS, scatter, scratch, show, timed
 
 SIMULATE = ["--simulate", "dgx-a100"]
 STEPS, RUNS, SECONDS = 1500, 50, 20
 
 
-def distinct(name, runner, rounds):
+def distinct(rounds):
     ram = {"ResourceRequirement": {"ramMin": "$(inputs.item)"}}
     vram = {"cwltool:CUDARequirement": {**GPU, "cudaVram": "$(inputs.item)"}}
     for what, asked in (("ramMin", ram), ("GPU memory", vram)):
 
         def cost(values, asked=asked):
             files = scatter("steps", values, ["true"], asked)
-            return timed(*runner, *SIMULATE, "--parallel", *files).cpu_seconds
+            return timed(*OURS, *SIMULATE, "--parallel", *files).cpu_seconds
 
         pairs = [(cost(range(100, 100 + STEPS)), cost([850] * STEPS)) for _ in range(rounds)]
         differing, equal = map(median, zip(*pairs, strict=True))
         show(
-            f"{STEPS} steps that differ in {what}, {name}",
+            f"{STEPS} steps that differ in {what}",
             f"{differing:.1f} s of CPU against {equal:.1f} s if equal: {differing / equal:.2f}",
         )
 
 
-def waiting_runs(name, prefix):
+def waiting_runs():
     """Queue runs behind one that holds every GPU, one after the other, and then let them go."""
 
     def start(*command):
-        argv = [*prefix, BIN / "cwl-cuda", "exec", *SIMULATE, "-n", "8", "--", *command]
+        argv = [BIN / "cwl-cuda", "exec", *SIMULATE, "-n", "8", "--", *command]
         process = subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
         process.stderr.readline()  # it has its GPUs, or says whom it waits for
         return process
@@ -52,7 +52,7 @@ def waiting_runs(name, prefix):
     order = list(map(int, Path("order").read_text().split()))
     os.unlink("order")
     show(
-        f"{RUNS} waiting runs, {name}",
+        f"{RUNS} waiting runs",
         f"{share:.2f} of a core; served in {time.monotonic() - began:.1f} s, "
         f"{sum(place != number for place, number in enumerate(order))} out of their place",
     )
@@ -60,8 +60,5 @@ def waiting_runs(name, prefix):
 
 if __name__ == "__main__":
     with scratch():
-        release = released()
-        waiting_runs("ours", [])
-        waiting_runs(RELEASE, release[: -len(OURS)])
-        distinct("ours", OURS, 3)
-        distinct(RELEASE, release, 1)
+        waiting_runs()
+        distinct(3)

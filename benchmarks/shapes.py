@@ -1,4 +1,4 @@
-"""How busy the GPUs are kept on workflows of several shapes, beside the last release.
+"""How busy the GPUs are kept on workflows of several shapes.
 
 Times run from the first step's start to the last one's end. A bound is the GPUs' total work
 divided among them, plus the shortest stages before and after it.
@@ -10,7 +10,7 @@ import random
 import sys
 from pathlib import Path
 
-from harness import GPU, OURS, RELEASE, ROOT, released, report_steps, scatter, scratch, show, timed
+from harness import GPU, OURS, ROOT, report_steps, scatter, scratch, show, timed
 
 CUDA = "cwltool:CUDARequirement"
 FOUR, EIGHT = (["--simulate", name] for name in ("pcie-2socket", "dgx-a100"))
@@ -24,9 +24,8 @@ def span(runner, *argv):
     return max(each["ended"] for each in tries) - min(each["started"] for each in tries)
 
 
-def against_bound(what, runners, bound, *argv):
-    mine, before = (span(runner, *argv) / bound for runner in runners)
-    show(what, f"{mine:.3f} times the bound of {bound:.1f} s ({RELEASE}: {before:.3f})")
+def against_bound(what, bound, *argv):
+    show(what, f"{span(OURS, *argv) / bound:.3f} times the bound of {bound:.1f} s")
 
 
 def pipeline(samples, requirements):
@@ -58,21 +57,21 @@ def cores(count):
     return {"ResourceRequirement": {"coresMin": count}}
 
 
-def two_stages(runners):
+def two_stages():
     work = pipeline([[2, 1.2]] * 48, [cores(4), {CUDA: GPU}])
-    against_bound("a CPU stage and a GPU stage, 48 samples", runners, *work)
+    against_bound("a CPU stage and a GPU stage, 48 samples", *work)
 
 
-def three_stages(runners):
+def three_stages():
     spans = ((1, 3), (0.8, 2.4), (0.5, 1.5))
     for seed in range(3):
         chance = random.Random(seed)
         samples = [[round(chance.uniform(*each), 2) for each in spans] for _ in range(40)]
         work = pipeline(samples, [cores(4), {CUDA: GPU}, cores(2)])
-        against_bound(f"three uneven stages, 40 samples, seed {seed}", runners, *work)
+        against_bound(f"three uneven stages, 40 samples, seed {seed}", *work)
 
 
-def largest_last(runners):
+def largest_last():
     for seed in range(5):
         sizes = [*sorted(random.Random(seed).choices(range(10, 40), k=23)), 80]
         for number, size in enumerate(sizes):
@@ -80,20 +79,19 @@ def largest_last(runners):
         items = [{"class": "File", "path": f"{number}.txt"} for number in range(len(sizes))]
         command = ["sh", "-c", 'sleep `cat "$0"`', "$(inputs.item.path)"]
         work = sum(sizes) / 80, *EIGHT, *scatter("sized", items, command, {CUDA: GPU})
-        against_bound(f"24 steps, the largest last, seed {seed}", runners, *work)
+        against_bound(f"24 steps, the largest last, seed {seed}", *work)
 
 
-def ranges(runners):
+def ranges():
     request = {CUDA: {**GPU, "cudaDeviceCountMin": 1, "cudaDeviceCountMax": 8}}
     amdahl = 'sleep `awk "BEGIN {print 5 * (0.3 + 0.7 / $0)}"`'
     command = ["sh", "-c", amdahl, "$(runtime.cudaDeviceCount)"]
     files, fair = scatter("ranges", range(12), command, request), ["--gpu-count", "fair"]
-    most, before = (span(runner, *EIGHT, *files) for runner in runners)
+    most = span(OURS, *EIGHT, *files)
     divided = span(OURS, *EIGHT, *fair, *files)
     show(
         "12 steps of 1..8 GPUs",
-        f"fair {divided:.1f} s, max {most:.1f} s: {most / divided:.2f} times sooner "
-        f"({RELEASE}, max: {before:.1f} s)",
+        f"fair {divided:.1f} s, max {most:.1f} s: {most / divided:.2f} times sooner",
     )
     span(OURS, *EIGHT, *fair, *scatter("ranges", [0], command, request))
     show("a lone step under fair", f"{len(report_steps()[0]['uuids'])} GPUs")
@@ -109,7 +107,7 @@ sleep 2.5; rm "$0/on-$CUDA_VISIBLE_DEVICES.$$"
 """
 
 
-def small_steps(runners):
+def small_steps():
     facts = {"name": "NVIDIA A100", "capability": [8, 0], "memory_mib": 40960}
     cards = [{"uuid": f"GPU-{n}", "bus_id": f"0000ABCD:0{n}:00.0", **facts} for n in range(4)]
     Path("nvml.json").write_text(json.dumps({"gpus": cards, "ancestors": [[30] * 4] * 4}))
@@ -137,7 +135,6 @@ SHAPES = (two_stages, three_stages, largest_last, ranges, small_steps)
 
 if __name__ == "__main__":
     with scratch():
-        both = (OURS, released())
         for shape in SHAPES:
             if shape.__name__ in sys.argv or len(sys.argv) == 1:
-                shape(both)
+                shape()

@@ -1,4 +1,3 @@
-
 from cwl_cuda.base.background import in_background
 from cwl_cuda.runner.workers import Workers
 
