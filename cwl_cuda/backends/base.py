@@ -78,7 +78,7 @@ class Step:
 class Outcome:
     """How a command ended. With a `failure` the step has failed, whatever its exit code."""
 
-    exit_code: int = 1
+    exit_code: int | None = None  # None if the command never ran, or its end is not known
     failure: str | None = None
     stopped: bool = False  # it was ended, or never started, because `Backend.stop` was set
     started: float | None = None

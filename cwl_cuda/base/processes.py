@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import psutil
+
 from cwl_cuda.base import marks
 
 _LOOKS = 3
@@ -32,8 +34,8 @@ class _Stat(NamedTuple):
 class Trace:
     """The signs by which a step's processes are known.
 
-    No one sign is enough: a container's processes are children of the engine, `sudo` resets the
-    mark, and the leases of older releases have none.
+    No single sign is enough. A container's processes are children of the engine, a daemon leaves
+    its session, and `sudo` resets the mark.
     """
 
     leader: int | None = None  # the first process, and the id of its session if it has one
@@ -84,7 +86,7 @@ class Trace:
     def _marks(self, pid: int) -> bool:
         if self.mark and marks.bears(_read(f"{pid}/limits"), self.mark):
             return True
-        if self.marker and os.fsencode(self.marker) in _environment(pid, patient=not self.mark):
+        if self.marker and self.marker in _variables(pid):
             return True
         return self.container is not None and self.container.encode() in _read(f"{pid}/cgroup")
 
@@ -177,12 +179,11 @@ def _stat(pid: int) -> _Stat | None:
     )
 
 
-def _environment(pid: int, patient: bool) -> list[bytes]:
-    data = _read(f"{pid}/environ")
-    if patient and not data and os.access(f"/proc/{pid}/environ", os.R_OK):
-        time.sleep(0.005)  # it reads as empty in the middle of an exec
-        data = _read(f"{pid}/environ")
-    return data.split(b"\0")
+def _variables(pid: int) -> list[str]:
+    try:
+        return [f"{name}={value}" for name, value in psutil.Process(pid).environ().items()]
+    except psutil.Error:
+        return []
 
 
 def _read(name: str, limit: int = -1) -> bytes:

@@ -68,7 +68,7 @@ def main(argv: list[str]) -> int:
         try:
             with granted(backend, os.path.basename(words[0]), need) as step:
                 started = True
-                code = backend.run(step, command).exit_code
+                code = backend.run(step, command).exit_code or 0  # None only after a signal
         except OSError as error:
             raise CwlCudaError(f"{words[0]}: cannot run it: {error.strerror}.") from error
         except CwlCudaError:

@@ -95,7 +95,7 @@ def decode(data: bytes, token: str, gpus: frozenset[int], uid: int, modified: fl
         token=token,
         gpus=gpus,
         uid=uid,
-        # A high priority is written with its head start, which older releases go by.
+        # The format stores a high priority as an earlier `since`, which every install respects.
         since=min(take("since", float, math.inf) + HEAD_START * (priority > 0), modified + 1),
         priority=priority,
         blocked=take("blocked", bool, False),

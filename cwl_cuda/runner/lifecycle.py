@@ -245,7 +245,8 @@ class TaskLifecycle:
             attempt.in_backend = False
         if outcome.stopped:
             raise WorkflowException(STOPPED)
-        if attempt.job.is_success(outcome.exit_code) and not outcome.failure:
+        code = 1 if outcome.exit_code is None else outcome.exit_code  # cwltool needs one
+        if attempt.job.is_success(code) and not outcome.failure:
             attempt.outcome = outcome = with_hidden_failure(
                 attempt, outcome, self._reporter.secrets
             )
@@ -253,12 +254,12 @@ class TaskLifecycle:
             settle_links(command.cwd, attempt.job.stagedir)
         if outcome.cut_off:
             attempt.job.inspect_outputs(functools.partial(refuse_cut_off, outcome.cut_off))
-        if outcome.failure:
-            attempt.job.fail_with(outcome.exit_code)
-        attempt.command_succeeded = attempt.job.is_success(outcome.exit_code)
+        if outcome.failure or outcome.exit_code is None:
+            attempt.job.fail_with(code)
+        attempt.command_succeeded = attempt.job.is_success(code)
         if not attempt.command_succeeded:
             self._provenance.omit_outputs(attempt.context)
-        return outcome.exit_code
+        return code
 
     def finish(self, attempt: Attempt) -> None:
         """Free what an attempt held, and pass its result on or have it repeated."""

@@ -94,11 +94,7 @@ class Attempt:
     @property
     def exit_code(self) -> int | None:
         """Its command's, unless the back end never learned one."""
-        outcome = self.outcome
-        # An outcome's code is 1 unless it is given.
-        if not outcome or ((outcome.failure or outcome.stopped) and outcome.exit_code == 1):
-            return None
-        return outcome.exit_code
+        return self.outcome.exit_code if self.outcome else None
 
     @property
     def cause(self) -> str | None:

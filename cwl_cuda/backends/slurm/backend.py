@@ -246,7 +246,7 @@ class SlurmBackend(RemoteBackend):
                 if late and not (late.failure or late.exit_code):  # it had finished, and is kept
                     return late
                 return cut_short(folder, failure=STOPPED, stopped=True)
-        if outcome.stopped or outcome.exit_code:
+        if outcome.stopped or outcome.exit_code != 0:
             outcome = self._with_verdict(job, folder, outcome)
         self._tracker.forget(job)
         return outcome
@@ -254,12 +254,13 @@ class SlurmBackend(RemoteBackend):
     def _with_verdict(self, job: Tracked, folder: str, outcome: Outcome) -> Outcome:
         """Add what Slurm says. It ends a job by signals, which look to the node like a stop."""
         self._tracker.hurry()
-        signalled = outcome.stopped or not 0 <= outcome.exit_code < 128
+        died = not 0 <= (outcome.exit_code or 0) < 128  # of a signal
+        signalled = outcome.stopped or died
         deadline = time.monotonic() + _VERDICT + self.settings.slurm_poll * signalled
         while not job.ended.is_set() and time.monotonic() < deadline and not self.stop.wait(_LOOK):
             continue
         cause = CAUSES.get(job.state, outcome.cause)
-        killed = not 0 <= outcome.exit_code < 128 and job.state in ENDINGS.keys() - _UNEXPLAINED
+        killed = died and job.state in ENDINGS.keys() - _UNEXPLAINED
         if killed or (outcome.stopped and not self.stop.is_set()):
             return replace(outcome, failure=_ending(job, folder), stopped=False, cause=cause)
         if job.state in CAUSES:  # the tool's own codes still say whether it has failed
