@@ -6,6 +6,8 @@ import secrets
 import shutil
 from pathlib import Path
 
+import platformdirs
+
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.values import MIB
 
@@ -88,9 +90,7 @@ def remove_tree(root: str) -> None:
 
 def user_state() -> str:
     """Return the folder for what a user's runs keep."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return os.path.join(state, "cwl-cuda")
+    return platformdirs.user_state_dir("cwl-cuda")
 
 
 def make_folder(path: str) -> None:

@@ -61,7 +61,7 @@ class Trace:
         """Return the step's living processes, out of those listed; by default out of all."""
         seen = {os.getpid()}
         for _ in range(_LOOKS):  # one that forks and ends as we look leaves a child to look for
-            pids = set((listing or all_pids)()) - seen
+            pids = set((listing or psutil.pids)()) - seen
             seen |= pids
             if not pids:
                 break
@@ -97,24 +97,20 @@ def _with_descendants(pids: set[int], stats: dict[int, _Stat]) -> set[int]:
     return pids
 
 
-def all_pids() -> list[int]:
-    """Return every process id; none where there is no /proc."""
-    try:
-        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    except OSError:
-        return []
-
-
 def pids_since(pid: int) -> Iterable[int]:
     """Return at least the ids handed out since this one, which must be only seconds old."""
     newest = int((_read("loadavg", _LINE).split() or [b"0"])[-1])
-    return range(pid + 1, newest + 1) if 0 <= newest - pid < _FEW else all_pids()
+    return range(pid + 1, newest + 1) if 0 <= newest - pid < _FEW else psutil.pids()
 
 
 def is_alive(pid: int) -> bool:
     """Tell whether the process exists and is not a zombie."""
-    stat = _stat(pid)
-    return stat is not None and not stat.dead
+    try:
+        process = psutil.Process(pid)
+        # A process whose first thread has ended shows as a zombie while its other threads work.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
 
 
 def roots(pids: set[int]) -> set[int]:
@@ -134,11 +130,11 @@ def resident_bytes(pid: int) -> int:
     """Return the RAM of a process and its descendants, without looking at any other process."""
     total, pending = 0, [pid]
     while pending:
-        pid = pending.pop()
-        total += int((_read(f"{pid}/statm").split()[1:] or [b"0"])[0]) * os.sysconf("SC_PAGESIZE")
-        with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):
-                pending += map(int, _read(f"{pid}/task/{thread}/children").split())
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pending.pop())
+            total += process.memory_info().rss
+            for thread in process.threads():  # psutil's `children` reads every process
+                pending += map(int, _read(f"{process.pid}/task/{thread.id}/children").split())
     return total
 
 
@@ -156,7 +152,10 @@ def _oom_kills_in(second: int) -> int:
 
 def name_of(pid: int) -> str | None:
     """Return the process's name, if it can be seen from here."""
-    return _read(f"{pid}/comm").decode(errors="replace").strip() or None
+    try:
+        return psutil.Process(pid).name() or None
+    except psutil.Error:
+        return None
 
 
 def user_name(uid: int) -> str:
@@ -168,6 +167,7 @@ def user_name(uid: int) -> str:
 
 
 def _stat(pid: int) -> _Stat | None:
+    # Not psutil: lease records hold the start time in clock ticks, which it does not give.
     # The name, in brackets, may itself hold spaces and brackets.
     parts = _read(f"{pid}/stat", _LINE).rpartition(b")")[2].split()
     if len(parts) < 20:

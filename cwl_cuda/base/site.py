@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import platformdirs
+
 from cwl_cuda.base import values
 from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import CwlCudaError, suggest
@@ -42,8 +44,7 @@ class SiteFile:
 
 def site_files(named: str | None) -> list[str]:
     """Return the site files that apply, weakest first."""
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    usual = (SYSTEM_FILE, os.path.join(home, "cwl-cuda", "config.yml"))
+    usual = (SYSTEM_FILE, os.path.join(platformdirs.user_config_dir("cwl-cuda"), "config.yml"))
     return [path for path in usual if os.path.exists(path)] + ([named] if named else [])
 
 

@@ -3,11 +3,17 @@
 import math
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from cwl_cuda.base.errors import nearest
 
 MIB = 2**20
+
+# Numbers in stored records. The bounds keep sums and drawings finite when a file is damaged.
+Figure = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
+Count = Annotated[int, msgspec.Meta(ge=-(10**15), le=10**15)]
 
 
 class Version(NamedTuple):

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from prometheus_client import Metric, generate_latest
 
 from cwl_cuda.base.log import printable
 from cwl_cuda.base.values import MIB
@@ -52,26 +54,27 @@ def as_metrics(gpus: list[dict[str, Any]], waiting: list[dict[str, Any]]) -> str
             ({"user": user, "priority": priority}, n) for (user, priority), n in steps.items()
         ),
     }
-    lines = []
+    families = []
     for (name, text), samples in metrics.items():
-        lines += [f"# HELP cwl_cuda_{name} {text}", f"# TYPE cwl_cuda_{name} gauge"]
-        lines += (
-            f"cwl_cuda_{name}{_braced(ls)} {value}" for ls, value in samples if value is not None
-        )
-    return "\n".join(lines)
+        families.append(family := Metric(f"cwl_cuda_{name}", text, "gauge"))
+        for labels, value in samples:
+            if value is not None:
+                family.add_sample(family.name, _as_text(labels), value)
+    return generate_latest(_Collector(families)).decode().rstrip("\n")
+
+
+class _Collector(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 def _labels(gpu: dict[str, Any]) -> dict[str, Any]:
     return {"gpu": gpu["index"], "uuid": gpu["uuid"]}
 
 
-def _braced(labels: dict[str, Any]) -> str:
-    pairs = (
-        f'{key}="{_escaped(str(value))}"' for key, value in labels.items() if value is not None
-    )
-    return f"{{{','.join(pairs)}}}" if labels else ""
-
-
-def _escaped(text: str) -> str:
-    lines = map(printable, text.split("\n"))
-    return "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+def _as_text(labels: dict[str, Any]) -> dict[str, str]:
+    """Return the known labels. Line breaks stay, and other control characters are escaped."""
+    lines = {name: str(value).split("\n") for name, value in labels.items() if value is not None}
+    return {name: "\n".join(map(printable, each)) for name, each in lines.items()}

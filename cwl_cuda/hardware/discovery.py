@@ -22,7 +22,6 @@ from cwl_cuda.hardware.nvml import (
     NOT_SUPPORTED,
     GpuLostError,
     Nvml,
-    as_text,
 )
 from cwl_cuda.hardware.sysfs import Sysfs
 
@@ -88,7 +87,7 @@ def _read_gpu(nvml: Nvml, sysfs: Sysfs, handle: Any, index: int) -> Gpu:
         raise GpuLostError(f'NVML says "{words}"')
     nvml.handles[uuid] = handle
     pci = nvml.call("nvmlDeviceGetPciInfo", handle)
-    bus_id = short_bus_id(as_text(pci.busId)) if pci else None
+    bus_id = short_bus_id(pci.busId) if pci else None
     cpus = sysfs.local_cpus(bus_id) if bus_id else frozenset()
     node = sysfs.numa_node(bus_id) if bus_id else None
     if node is None:
@@ -169,7 +168,7 @@ def _nvlinks(nvml: Nvml, handle: Any, peers: set[str | None]) -> Counter[str | N
     for link in range(0 if handle is None else _MAX_NVLINKS):
         if nvml.ask("nvmlDeviceGetNvLinkState", handle, link):
             pci = nvml.ask("nvmlDeviceGetNvLinkRemotePciInfo", handle, link)
-            remote = short_bus_id(as_text(pci.busId)) if pci else ""
+            remote = short_bus_id(pci.busId) if pci else ""
             kind = nvml.ask("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link)
             if remote in peers:
                 ends[remote] += 1

@@ -97,7 +97,7 @@ class Nvml:
         except Exception as error:  # pynvml has more kinds than NVMLError, and may lack the call
             logger.debug("%s: %r", function, error)
             return Answer(None, getattr(error, "value", -1), str(error))
-        return Answer(as_text(value) if isinstance(value, bytes) else value)
+        return Answer(value)
 
     def call(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Return NVML's answer, or None where it has none. A lost GPU raises GpuLostError."""
@@ -165,8 +165,3 @@ class Nvml:
         info = version and self.call("nvmlDeviceGetMemoryInfo", handle, version=version)
         info = info or self.call("nvmlDeviceGetMemoryInfo", handle)
         return (info.total // MIB, info.used // MIB) if info else (None, None)
-
-
-def as_text(value: str | bytes) -> str:
-    """Return a string from NVML, which some versions of pynvml give as bytes."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value

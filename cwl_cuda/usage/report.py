@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+
+import msgspec
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import check_version, read_text, write_atomically
-from cwl_cuda.base.jsonrecords import parse_json, to_record
 from cwl_cuda.base.log import duration, plural
-from cwl_cuda.base.values import MIB
+from cwl_cuda.base.values import MIB, Count, Figure
 from cwl_cuda.usage.sampler import Usage
 
 VERSION = 1
@@ -23,9 +24,9 @@ class GpuRecord:
     """A GPU that the run had."""
 
     uuid: str
-    index: int | None = None
+    index: Count | None = None
     name: str | None = None
-    memory_mib: int | None = None
+    memory_mib: Count | None = None
     driver_version: str | None = None
     cuda_version: str | None = None
     host: str | None = None
@@ -41,14 +42,14 @@ class AttemptRecord:
     cpus: str | None = None
     host: str | None = None
     shared: bool = False
-    queued: float | None = None
-    started: float | None = None
-    ended: float | None = None
-    wait_seconds: float | None = None
-    run_seconds: float | None = None
+    queued: Figure | None = None
+    started: Figure | None = None
+    ended: Figure | None = None
+    wait_seconds: Figure | None = None
+    run_seconds: Figure | None = None
     usage: Usage | None = None
     job_id: str | None = None
-    exit_code: int | None = None
+    exit_code: Count | None = None
     # The rest is for a failure.
     cause: str | None = None
     reason: str | None = None  # the line of output, or the message, that tells of it
@@ -73,8 +74,10 @@ class StepRecord(AttemptRecord):
 
     step: str
     tool: str | None = None  # the same for all the steps of a scatter
-    inputs: dict[str, Any] = field(default_factory=dict)  # those that it was scattered over
-    gpu_count_min: int | None = None  # of a range that took all that it could
+    inputs: dict[str, str | int | float | bool | None] = field(
+        default_factory=dict
+    )  # those that it was scattered over
+    gpu_count_min: Count | None = None  # of a range that took all that it could
     attempts: Sequence[AttemptRecord] = ()  # the earlier ones
 
     def tries(self) -> list[StepRecord]:
@@ -91,7 +94,7 @@ class SharingRecord:
     """What --steps-per-gpu auto decided for a tool."""
 
     tool: str
-    steps_per_gpu: int
+    steps_per_gpu: Count
     reason: str
 
     def describe(self) -> str:
@@ -109,8 +112,8 @@ class Report:
     status: str | None = None  # success, permanentFail, temporaryFail or interrupted
     workflow: str | None = None
     simulated: bool = False
-    started: float | None = None
-    ended: float | None = None
+    started: Figure | None = None
+    ended: Figure | None = None
     gpus: list[GpuRecord] = field(default_factory=list)
     steps: list[StepRecord] = field(default_factory=list)
     sharing: list[SharingRecord] = field(default_factory=list)
@@ -151,22 +154,31 @@ class Report:
         )
 
 
+class _Outline(msgspec.Struct):
+    """What a report of any version has. Its steps are not read."""
+
+    version: int
+    steps: msgspec.Raw = msgspec.Raw()
+
+
 def read_report(path: str) -> Report:
     """Load a report."""
     remedy = "Give the whole file that --gpu-report wrote."
+    text = read_text(path, "run report", _MAX_BYTES).encode()
     try:
-        content = parse_json(read_text(path, "run report", _MAX_BYTES))
-    except (ValueError, RecursionError) as error:
-        line = getattr(error, "lineno", 1)
+        outline = msgspec.json.decode(text, type=_Outline)
+        check_version(outline.version, VERSION, path, "run report")
+        if not outline.steps:
+            raise CwlCudaError(f"{path}: this is not a run report: it has no steps. {remedy}")
+        return msgspec.json.decode(text, type=Report)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("Object missing required field", "it lacks a key,")
+        raise CwlCudaError(f"{path}: this is not a run report: {problem}. {remedy}") from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        offset = re.search(r"\(byte ([0-9]+)\)", str(error))
+        before = text[: int(offset[1])] if offset else text
+        line, last = before.count(b"\n") + 1, before[-40:].rpartition(b"\n")[2].strip()
         raise CwlCudaError(
-            f"{path}:{line}: the run report is cut off, or is not JSON. {remedy}"
+            f"{path}:{line}: the run report is cut off, or is not JSON, after "
+            f"{last.decode(errors='replace')!r}. {remedy}"
         ) from error
-    try:
-        if not isinstance(content, dict) or type(content.get("version")) is not int:
-            raise ValueError("it has no version")
-        check_version(content["version"], VERSION, path, "run report")
-        if "steps" not in content:
-            raise ValueError("it has no steps")
-        return to_record(content, Report)
-    except ValueError as error:
-        raise CwlCudaError(f"{path}: this is not a run report: {error}. {remedy}") from error

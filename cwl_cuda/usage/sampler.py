@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.processes import Trace, is_alive
+from cwl_cuda.base.values import Count, Figure
 from cwl_cuda.hardware.monitor import GpuProcess, Monitor, Reading
 
 INTERVAL = 0.5
@@ -19,13 +20,13 @@ _UNLISTED_MIB = 256  # more memory than this without a process behind it means h
 class Usage:
     """One step's figures. A scope is "process" (its own), or "card" (all on its GPUs)."""
 
-    gpu_seconds: float | None = None
-    samples: int = 0
-    peak_memory_mib: int | None = None  # on the fullest of its GPUs
+    gpu_seconds: Figure | None = None
+    samples: Count = 0
+    peak_memory_mib: Count | None = None  # on the fullest of its GPUs
     memory_scope: str | None = None
-    mean_utilization: float | None = None  # percent
+    mean_utilization: Figure | None = None  # percent
     utilization_scope: str | None = None
-    energy_joules: float | None = None
+    energy_joules: Figure | None = None
     energy_scope: str | None = None
 
 

@@ -1,7 +1,6 @@
 """What the installed Docker and Podman can do."""
 
 import glob
-import json
 import os
 import re
 import shutil
@@ -9,6 +8,8 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.hardware.hosts import is_jetson, is_wsl
@@ -33,8 +34,9 @@ def ask(*argv: str) -> str:
 def engine_info(engine: str) -> dict[str, Any]:
     """Return what `docker info` or `podman info` says."""
     try:
-        info = dict(json.loads(ask(engine, "info", "--format", "{{json .}}")))
-    except (ValueError, TypeError) as error:
+        printed = ask(engine, "info", "--format", "{{json .}}")
+        info = msgspec.json.decode(printed, type=dict[str, Any])
+    except msgspec.DecodeError as error:
         raise CwlCudaError(f"`{engine} info` printed no JSON") from error
     if errors := info.get("ServerErrors"):
         raise CwlCudaError(f"`{engine} info` failed: {errors[0]}")

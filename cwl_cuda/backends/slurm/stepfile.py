@@ -1,4 +1,8 @@
-"""The files in a job's folder: the step for the node to run, and the outcome it sends back."""
+"""The files in a job's folder: the step for the node to run, and the outcome it sends back.
+
+They are written with the standard `json` module. Arguments and variables need not be valid UTF-8,
+and msgspec refuses such text.
+"""
 
 import json
 import os
@@ -6,9 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from cwl_cuda.backends.base import Outcome
 from cwl_cuda.base.files import check_version, write_atomically
-from cwl_cuda.base.jsonrecords import parse_json, to_record
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import Need
 
@@ -46,10 +51,10 @@ def take_step(folder: str) -> StepFile | None:
         os.rename(path, taken := f"{path}.{os.getpid()}")
     except FileNotFoundError:
         return None
-    content = parse_json(Path(taken).read_text("utf-8"))
+    content = json.loads(Path(taken).read_text("utf-8"))
     os.unlink(taken)
     check_version(content["version"], VERSION, path, "step file")
-    return to_record(content, StepFile)
+    return msgspec.convert(content, StepFile)
 
 
 def withdraw_step(folder: str) -> bool:
@@ -75,4 +80,4 @@ def read_outcome(folder: str, name: str = OUTCOME) -> Outcome | None:
         text = Path(folder, name).read_text("utf-8")
     except OSError:
         return None
-    return to_record(parse_json(text), Outcome)
+    return msgspec.convert(json.loads(text), Outcome)

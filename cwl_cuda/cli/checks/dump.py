@@ -16,7 +16,7 @@ from cwl_cuda.base.files import write_atomically
 from cwl_cuda.base.processes import are_hidden
 from cwl_cuda.hardware.discovery import read_host
 from cwl_cuda.hardware.monitor import Monitor
-from cwl_cuda.hardware.nvml import Answer, Nvml, as_text
+from cwl_cuda.hardware.nvml import Answer, Nvml
 from cwl_cuda.hardware.sysfs import Sysfs
 
 VERSION = 1
@@ -47,8 +47,6 @@ class _Recorder:
     def _plain(self, value: Any) -> Any:
         if id(value) in self._handles:
             return self._handles[id(value)][1]
-        if isinstance(value, bytes):
-            return as_text(value)
         if isinstance(value, list | tuple | ctypes.Array):
             return [self._plain(item) for item in value]
         if isinstance(value, str | int | float | None):
