@@ -1,11 +1,24 @@
 """The errors that users see."""
 
 import difflib
+import re
 from collections.abc import Collection
+
+_LONG_VALUE = re.compile(r"(?<!\w)'[^'\n]{300,}'|\S{500,}")
 
 
 class CwlCudaError(Exception):
-    """A problem that the user can mend. The message gives the place, the cause and the remedy."""
+    """A problem that the user can fix. The message gives the place, the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return shorten_values(super().__str__())
+
+
+def shorten_values(message: str) -> str:
+    """Cut the middle out of each very long value that a message quotes."""
+    message = _LONG_VALUE.sub(lambda value: f"{value[0][:60]}...{value[0][-20:]}", message)
+    lines = message.split("\n")
+    return "\n".join(ln if len(ln) < 2000 else f"{ln[:500]} ... {ln[-300:]}" for ln in lines)
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:

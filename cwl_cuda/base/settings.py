@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from cwl_cuda.base import values, words
@@ -13,6 +13,8 @@ from cwl_cuda.base.site import SYSTEM_FILE, USER_CAP, GpuOverride, read_site_fil
 from cwl_cuda.base.step_changes import StepChange, for_step, parse_changes
 
 T = TypeVar("T")
+
+ADDED_UP = ("engine_args", "sbatch")  # from every site file, variable and option, in that order
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Settings:
     require_gpus: bool = _switch("Treat GPU hints as requirements.")
     isolate_gpus: bool = _switch("Hide every GPU from steps that ask for none.")
     gpu_wait: float | None = _option(
-        None, values.number(), "SECONDS", "Give up on a GPU held outside this run after so long."
+        None, values.seconds, "TIME", "Give up on a GPU held outside this run after so long."
     )
     gpu_busy_fraction: float = _option(
         0.1,
@@ -112,21 +114,23 @@ class Settings:
         "any also repeats a failure of no known cause. Default: known.",
     )
     engine_args: str | None = _option(
-        None, words.engine_args, "'WORDS'", "More words for the container engine's command line."
+        None, words.engine_args, "'WORDS'", "More arguments for the container engine. They add up."
     )
     scrub_gpus: bool = _switch("Overwrite a GPU's free memory before its lease is released.")
     gpu_report: str | None = _file("RUN.json", "Record placements and usage in this file.")
     backend: str = _option("local", str, "local|slurm|srun|PLUGIN", "Where steps run.")
     instance_types: str | None = _file("FILE_OR_URL", "A menu of Arvados InstanceTypes.")
     preemptible: bool = _switch("Choose among the menu's preemptible types.")
-    reserve_ram: int = _option(0, values.whole(), "MIB", "RAM to leave free on an instance.")
+    reserve_ram: int = _option(0, values.mebibytes, "SIZE", "RAM to leave free on an instance.")
     reserve_ram_per_core: int = _option(
-        0, values.whole(), "MIB", "The same, for each of a step's cores."
+        0, values.mebibytes, "SIZE", "The same, for each of a step's cores."
     )
     slurm_max_jobs: int = _option(
         100, values.whole(1), "N", "The most jobs to have in Slurm's queue."
     )
-    sbatch: str | None = _option(None, words.sbatch_options, "'WORDS'", "More options for sbatch.")
+    sbatch: str | None = _option(
+        None, words.sbatch_options, "'WORDS'", "More options for sbatch. They add up."
+    )
     slurm_memory: str = _option(
         "total",
         values.one_of("total", "per-cpu", "none"),
@@ -134,7 +138,10 @@ class Settings:
         "How ramMin is sent.",
     )
     slurm_poll: float = _option(
-        1.0, values.number(0.1), "SECONDS", "The least time between two calls of squeue."
+        1.0,
+        values.at_least(0.1, values.seconds),
+        "TIME",
+        "The least time between two calls of squeue.",
     )
     slurm_prologue: str | None = _file("FILE", "A script that each job sources first.")
 
@@ -169,7 +176,8 @@ class Settings:
             site = read_site_file(path, parsers)
             defaults = _over(site.options, defaults)
             overrides += site.overrides
-            changes += site.step_changes
+            named = path == given.get("gpu_config")  # the usual files serve many workflows
+            changes += tuple(replace(c, source=path if named else None) for c in site.step_changes)
         unset = frozenset(OPTIONS.keys() - given.keys())
         return cls(
             **_over(given, defaults),
@@ -220,9 +228,13 @@ def _parse_all(raw: dict[str, Any], place: Callable[[str], str]) -> dict[str, An
 
 
 def _over(upper: dict[str, Any], lower: dict[str, Any]) -> dict[str, Any]:
-    """Merge two layers. `machine` and `simulate` answer one question, so either hides both."""
+    """Merge two layers of options, of which the upper one wins.
+
+    `machine` and `simulate` answer one question, so either hides both. Arguments add up.
+    """
     if "machine" in upper or "simulate" in upper:
         lower = {
             name: value for name, value in lower.items() if name not in ("machine", "simulate")
         }
-    return lower | upper
+    both = [name for name in ADDED_UP if name in lower and name in upper]
+    return lower | upper | {name: f"{lower[name]} {upper[name]}" for name in both}

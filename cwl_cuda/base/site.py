@@ -9,10 +9,10 @@ import platformdirs
 
 from cwl_cuda.base import values
 from cwl_cuda.base.cpulist import parse_cpus
-from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.errors import suggest
 from cwl_cuda.base.files import read_text
 from cwl_cuda.base.log import logger
-from cwl_cuda.base.step_changes import KEYS, StepChange, check_key, parse_changes
+from cwl_cuda.base.step_changes import ARGUMENT_KEYS, KEYS, StepChange, check_key, parse_changes
 from cwl_cuda.base.yamlfile import Node, parse_yaml
 
 VERSION = 1
@@ -57,8 +57,12 @@ def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> Si
     options: dict[str, Any] = {}
     overrides: list[GpuOverride] = []
     changes: list[StepChange] = []
+    known = ["version", "gpus", "steps", USER_CAP, *parsers]
+    for each in root.key_nodes():
+        if (name := _usual_spelling(str(each.value))) not in known:
+            raise each.error(f"unknown key {each.value!r}. {suggest(name, known)}")
     for key, node in root.mapping().items():
-        name = key.lstrip("-").replace("_", "-")
+        name = _usual_spelling(key)
         if name == "steps":
             changes += (_step_change(glob, entry) for glob, entry in node.mapping().items())
         elif name == "for-step":
@@ -69,12 +73,12 @@ def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> Si
         elif name == USER_CAP:
             logger.warning("%s: %s is read only from %s.", node.where, name, SYSTEM_FILE)
         elif name in parsers:
-            value = node.parse(parsers[name])
+            value = (node.parse_arguments if name in ARGUMENT_KEYS else node.parse)(parsers[name])
             if name in _PATHS:
                 beside = os.path.join(os.path.dirname(os.path.abspath(path)), value)
                 value = beside if os.path.exists(beside) else value
             options[name.replace("-", "_")] = value
-        elif key == "gpus":
+        elif name == "gpus":
             for gpu, entry in node.mapping().items():
                 entry.mapping(("cpus", "numa_node", "exclude"))
                 overrides.append(
@@ -86,16 +90,19 @@ def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> Si
                         entry.get("exclude", values.flag),
                     )
                 )
-        elif key != "version":
-            known = ["version", "gpus", "steps", USER_CAP, *parsers]
-            raise CwlCudaError(f"{node.where}: unknown key {key!r}. {suggest(name, known)}")
     return SiteFile(options, tuple(overrides), tuple(changes))
+
+
+def _usual_spelling(key: str) -> str:
+    return key.lstrip("-").replace("_", "-")
 
 
 def _step_change(glob: str, entry: Node) -> StepChange:
     written = []
-    for key, node in entry.mapping().items():
-        name = Node(key, node.source, node.line).parse(check_key)
-        node.parse(KEYS[name])
-        written.append((name, node.parse(str)))
+    for key in entry.key_nodes():
+        name, node = key.parse(check_key), entry.mapping().get(str(key.value))
+        if node:
+            read = node.parse_arguments if name in ARGUMENT_KEYS else node.parse
+            read(KEYS[name])
+            written.append((name, read(str)))
     return StepChange(glob, tuple(written))

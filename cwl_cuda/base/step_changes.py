@@ -1,13 +1,15 @@
 """Changes to someone else's steps: --for-step, and `steps:` in the site file."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
+from unicodedata import normalize
+from urllib.parse import unquote
 
 from cwl_cuda.base import values, words
-from cwl_cuda.base.errors import suggest
+from cwl_cuda.base.errors import nearest, suggest
 
 
 def _gpus(text: str) -> tuple[int, int]:
@@ -27,19 +29,25 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "model": str,
     "cores": values.number(0.001),
     "ram": values.mebibytes,
-    "time": values.seconds,
+    "time": values.whole_seconds,
     "retries": values.whole(),
     "engine-args": words.engine_args,
     "sbatch": words.sbatch_options,
 }
-_FIELDS = {  # the names that documents have for them
+_FIELDS = {  # the names that documents and other programs have for them
     "vramMin": "vram",
     "cudaVram": "vram",
     "coresMin": "cores",
     "ramMin": "ram",
+    "cpu": "cores",
+    "cpus": "cores",
+    "threads": "cores",
+    "mem": "ram",
     "memory": "ram",
     "timelimit": "time",
 }
+ARGUMENT_KEYS = ("engine-args", "sbatch")
+_QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 # A comma ends a value, but within another program's words only if one of our keys follows it.
 _PAIR = re.compile(
     rf"\s*(engine-args|sbatch)\s*=(.*?)(?:,(?=\s*(?:{'|'.join(KEYS)})=)|$)|([^,]+)(?:,|$)"
@@ -52,10 +60,12 @@ class StepChange:
 
     glob: str
     written: tuple[tuple[str, str], ...]  # each key, and its checked text
+    source: str | None = None  # the file to name in a warning, if the glob matches no step
 
     def matches(self, name: str) -> bool:
         """Tell whether it is for the step with this name in `plan`."""
-        return name == self.glob or fnmatchcase(name, self.glob)
+        name, glob = (normalize("NFC", unquote(text)) for text in (name, self.glob))
+        return name == glob or fnmatchcase(name, glob)
 
 
 def check_key(key: str) -> str:
@@ -79,20 +89,45 @@ def for_step(text: str) -> str:
 
 def _parse_change(line: str) -> StepChange:
     glob, _, rest = line.partition(":")
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for match in _PAIR.finditer(rest):
         key, equals, value = (match[1], "=", match[2]) if match[1] else match[3].partition("=")
+        if pairs and not equals and key.strip()[:1].isdigit():
+            raise ValueError(
+                f"{pairs[-1][0]}: the comma in {pairs[-1][1]},{key.strip()} ends the value. Write "
+                "numbers without one, as in 16000 or 1.5h."
+            )
         key = check_key(key)
         try:
             if not (equals and value.strip()):
                 raise ValueError(f"it has no value. Write {key}=VALUE.")
             KEYS[key](value.strip())
+            _refuse_swallowed_key(value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
         pairs.append((key, value.strip()))
     if not (glob.strip() and pairs):
         raise ValueError(f"{line!r} is not of the form GLOB:key=value, as in 'align:gpus=4'.")
     return StepChange(glob.strip(), tuple(pairs))
+
+
+def _refuse_swallowed_key(value: str) -> None:
+    """Refuse `sbatch=--qos=x,gpu=2`, in which a mistyped key would pass for part of the value."""
+    for word in re.findall(r",\s*([A-Za-z_-]+)=", re.sub(_QUOTED, "", value)):
+        near = word != "mode" and (_FIELDS.get(word) or nearest(word, KEYS))  # a mount has a mode
+        if near:
+            raise ValueError(
+                f"{word!r} is not a key. Did you mean {near}? If it is part of the value, put the "
+                "value in quotes."
+            )
+
+
+def combine(changes: Iterable[StepChange]) -> dict[str, str]:
+    """Return the text of each key. A later change wins, but lists of arguments add up."""
+    written: dict[str, str] = {}
+    for key, text in (pair for change in changes for pair in change.written):
+        written[key] = f"{written[key]} {text}" if key in ARGUMENT_KEYS and key in written else text
+    return written
 
 
 def read_values(written: Mapping[str, str]) -> dict[str, Any]:

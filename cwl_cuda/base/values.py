@@ -1,13 +1,19 @@
 """Parsers for single values. Each takes text, and raises ValueError with the remedy."""
 
 import math
+import operator
 import re
+import time
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
 from cwl_cuda.base.errors import nearest
+
+T = TypeVar("T", int, float)
 
 MIB = 2**20
 
@@ -85,37 +91,101 @@ def _span(low: float, high: float) -> str:
     return f"of {low} or more" if high == math.inf else f"from {low} to {high}"
 
 
+_NUMBER = r"[0-9]{1,20}(?:\.[0-9]+)?"
+_SIZE = re.compile(rf"({_NUMBER}(?:e\+?[0-9]{{1,2}}\b)?)\s*(?:([kmgtpe])(i?)(b?)|(b))?")
+
+
+def size(text: str, *, bare: int, letter: int) -> int:
+    """Read a size, in bytes. GB is always 10^9 bytes, and GiB is always 2^30.
+
+    `bare` is the unit of a number that has none. `letter` is what K alone means: 1000 or 1024.
+    """
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        unit = "MiB" if bare == MIB else "bytes"
+        raise ValueError(
+            f"{text!r} is not a size. Write {unit}, or such as 16GiB or 1.5TB, with no comma."
+        )
+    count, prefix, binary, decimal, only_bytes = match.groups()
+    if not prefix:
+        return math.ceil(Decimal(count) * (1 if only_bytes else bare))
+    base = 1024 if binary else 1000 if decimal else letter
+    return math.ceil(Decimal(count) * Decimal(base) ** ("kmgtpe".index(prefix) + 1))
+
+
 def mebibytes(text: str) -> int:
-    """Read a size: MiB, or a number with a unit. GB is 10^9 bytes, and G and GiB are 2^30."""
-    match = re.fullmatch(
-        r"([0-9]{1,12}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?b|i)?)?", text.strip().lower()
-    )
-    if not match:
-        raise ValueError(f"{text!r} is not a size. Write MiB, or such as 16GiB.")
-    power = "kmgt".index(match[2] or "m") + 1
-    return math.ceil(float(match[1]) * math.pow(1000 if match[3] == "b" else 1024, power) / MIB)
+    """Read a size for an option or one of our files, in MiB. 16G is 16 GiB, as for Slurm."""
+    return -(-size(text, bare=MIB, letter=1024) // MIB)
 
 
-def seconds(text: str) -> int:
-    """Read a length of time: seconds, or such as 90m, 2h, 1h30m and 7d."""
-    units = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-    part = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(min|[smhdw]|$)"
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 604800),
+}
+_TIME_PART = re.compile(rf"({_NUMBER})\s*([a-z]+|$)\s*")
+_CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
+
+
+def seconds(text: str, *, slurm: bool = False) -> float:
+    """Read a length of time: 90, 90m, 1h30m, 2 hours, or 2:00:00 and 1-00:00:00 as Slurm has them.
+
+    A bare number is seconds. In Slurm's own files it is minutes, and 2:30 is minutes and seconds.
+    """
+    clock = _CLOCK.fullmatch(text.strip())
+    if clock and (slurm or ":" in text):
+        parts = [int(part) for part in clock[2].split(":")]
+        if len(parts) == 2 and not (clock[1] or slurm):
+            raise ValueError(f"{text!r} could be hours or minutes. Write such as 2h30m or 2:30:00.")
+        weights = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)
+        return float(int(clock[1] or 0) * 86400 + sum(map(operator.mul, parts, weights)))
+    if re.search(r"[0-9]\s*M\b", text):
+        raise ValueError(f"{text!r} could be minutes or months. Write such as 3min or 90d.")
     words = text.strip().lower()
-    if not re.fullmatch(f"(?:{part} ?)+", words):
+    found = _TIME_PART.findall(words) if len(words) < 100 else []
+    units = tuple(_SECONDS.get(unit, 0) for _, unit in found)
+    if found and not found[-1][1]:  # in 1h30, the last number has the next smaller unit
+        smaller = {86400: 3600, 3600: 60, 60: 1}.get(units[-2], 0) if len(found) > 1 else 1
+        units = (*units[:-1], smaller)
+    if not (found and all(units)) or _TIME_PART.sub("", words):
         raise ValueError(f"{text!r} is not a time. Write seconds, or such as 90m, 2h or 7d.")
-    return math.ceil(sum(float(count) * units[unit] for count, unit in re.findall(part, words)))
+    return sum(float(count) * unit for (count, _), unit in zip(found, units, strict=True))
+
+
+def whole_seconds(text: str) -> int:
+    """Read a length of time, rounded up."""
+    return math.ceil(seconds(text))
 
 
 def slurm_seconds(text: str) -> int | None:
-    """Read a time as Slurm writes it, where a bare number is minutes; or such as 2h."""
+    """Read a time limit from Slurm or from a menu's Slurm block. None is no limit."""
     if text.strip().lower() in ("infinite", "unlimited", "n/a"):
         return None
-    match = re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text.strip())
-    if not match:
-        return seconds(text)
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))
+    return math.ceil(seconds(text, slurm=True))
+
+
+def past_moment(text: str) -> float:
+    """Read a local date, or an age such as 7d, as seconds since 1970."""
+    if re.match(r"\s*[0-9]{4}-[0-9]{2}-", text):
+        try:
+            return datetime.fromisoformat(text.strip()).timestamp()
+        except ValueError:
+            raise ValueError(f"{text!r} is not a date. Write such as 2026-12-01.") from None
+    if re.fullmatch(_NUMBER, text.strip()) and float(text):
+        raise ValueError(f"{text!r} needs a unit, such as {text.strip()}d or {text.strip()}h.")
+    return time.time() - seconds(text)
+
+
+def at_least(low: float, parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Return a parser that also refuses values below `low`."""
+
+    def checked(text: str) -> T:
+        if (value := parse(text)) < low:
+            raise ValueError(f"{text!r} is too small. Give {low} or more.")
+        return value
+
+    return checked
 
 
 def flag(text: str) -> bool:

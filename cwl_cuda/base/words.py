@@ -7,6 +7,8 @@ from collections.abc import Iterator
 WORD_OPTIONS = ("--engine-args", "--sbatch")
 _GRANT_FLAGS = ("--gpus", "--cpuset-cpus", "--cpuset-mems", "--privileged", "--no-nv")
 _TRACKING_FLAGS = ("--name", "--cidfile", "--detach", "-d")
+_MOUNT_FLAGS = ("-v", "--volume", "-B", "--bind")
+_MOUNT = re.compile(rf"(?:{'|'.join(_MOUNT_FLAGS)})[ =][^:,]+:([^:,]+)(?::[\w,]+)?$")
 _GRANT_VALUE = re.compile(
     r"(?:^|,|^-e)(?:(?:CUDA|NVIDIA)_VISIBLE_DEVICES|CWL_CUDA_\w+|locks)(?:=|$)"
     r"|^nvidia\.com/gpu=|(?:^|[=,])/dev/nvidia[0-9]"
@@ -48,6 +50,20 @@ def engine_args(text: str) -> str:
         if flag in _TRACKING_FLAGS:
             raise ValueError(f"{word!r} would hide the container from the run. Leave it out.")
     return text
+
+
+def without_replaced_mounts(words: list[str]) -> list[str]:
+    """Drop each mount whose target a later one has too. Docker would refuse the pair."""
+    groups: list[list[str]] = []
+    for word in words:
+        if groups and groups[-1] in ([flag] for flag in _MOUNT_FLAGS):
+            groups[-1].append(word)
+        else:
+            groups.append([word])
+    mounts = (_MOUNT.match(" ".join(group)) for group in groups)
+    targets = [mount and mount[1].rstrip("/") for mount in mounts]
+    kept = (n for n, target in enumerate(targets) if not (target and target in targets[n + 1 :]))
+    return [word for n in kept for word in groups[n]]
 
 
 # Each with the fewest letters that sbatch takes for it, and its short form.

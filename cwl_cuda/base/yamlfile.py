@@ -5,6 +5,7 @@ Scalars stay text until a parser is chosen for them, so that an unquoted 12.10 i
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ from cwl_cuda.base.files import check_version
 MAX_ALIASES = 1000
 MAX_DEPTH = 40
 MAX_VALUES = 200_000  # counted as if every alias were written out
+
+_COLON = re.compile(r"(?:\s|#.*)*:")
 
 T = TypeVar("T")
 
@@ -51,6 +54,17 @@ class Node:
         except ValueError as error:
             raise self.error(str(error)) from None
 
+    def parse_arguments(self, parser: Callable[[str], T]) -> T:
+        """Read another program's arguments, which are one text or a list of them."""
+        items = self.items() if isinstance(self.value, list) else [self]
+        return replace(self, value=" ".join(item.parse(str) for item in items)).parse(parser)
+
+    def key_nodes(self) -> list[Node]:
+        """Return a mapping's keys, including those that have no value."""
+        self.mapping()
+        assert isinstance(self.value, dict)
+        return [Node(key, node.source, node.line) for key, node in self.value.items()]
+
     def items(self) -> list[Node]:
         """Read a list."""
         if not isinstance(self.value, list):
@@ -80,7 +94,7 @@ class Node:
 def parse_yaml(text: str, source: str) -> Node:
     """Read one YAML or JSON document."""
     try:
-        return _Reader(YAML(typ="safe", pure=True).parse(text), source).document()
+        return _Reader(YAML(typ="safe", pure=True).parse(text), text, source).document()
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise CwlCudaError(
@@ -98,7 +112,8 @@ def parse_yaml(text: str, source: str) -> Node:
 class _Reader:
     """Builds Nodes from the parser's events, within the limits."""
 
-    def __init__(self, stream: Iterator[Any], source: str) -> None:
+    def __init__(self, stream: Iterator[Any], text: str, source: str) -> None:
+        self._text = text
         self._stream = stream
         self._source = source
         self._anchors: dict[str, Node] = {}
@@ -135,18 +150,32 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise here.error(f"nested deeper than the limit of {MAX_DEPTH} levels.")
         children: list[Node] = []
-        size = 1
+        size, is_list = 1, isinstance(start, events.SequenceStartEvent)
         for event in self._stream:
             if isinstance(event, events.CollectionEndEvent):
                 break
             children.append(self._node(event, depth + 1))
+            if start.flow_style and not is_list and len(children) % 2:
+                self._require_colon(event, children)
             size += children[-1].size
             if size > MAX_VALUES:
                 raise children[-1].error(
                     f"past the limit of {MAX_VALUES} values, counting what YAML aliases repeat."
                 )
-        is_list = isinstance(start, events.SequenceStartEvent)
         return replace(here, value=children if is_list else _pairs(children), size=size)
+
+    def _require_colon(self, event: Any, children: list[Node]) -> None:
+        """Refuse `{gpus:1}` and `{ram: 16,000}`. YAML reads a key with no value in each."""
+        key = children[-1]
+        if not isinstance(key.value, str) or _COLON.match(self._text, event.end_mark.index):
+            return
+        if len(children) == 1 or re.match(r"[A-Za-z_-]+:", key.value):
+            raise key.error(f"{key.value!r} has no value. Put a colon and a space after the key.")
+        raise key.error(
+            f"{children[-3].value}: inside {{ }} a comma ends the value, which leaves "
+            f"{key.value!r} over. Write numbers with no comma, as in 16000 or 0.9, and put other "
+            "values in quotes."
+        )
 
 
 def _pairs(children: list[Node]) -> dict[str, Node]:

@@ -24,12 +24,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--debug", action="store_true", help="Show tracebacks.")
     args = parser.parse_args(argv)
     try:
-        age = None if args.prune is None else values.seconds(args.prune)
+        before = None if args.prune is None else values.past_moment(args.prune)
     except ValueError as error:
         raise CwlCudaError(f"--prune: {error}") from None
     upkeep.require_cache(args.dir)
     try:
-        removed = None if age is None else upkeep.prune(args.dir, age)
+        removed = None if before is None else upkeep.prune(args.dir, before)
     except OSError as error:
         raise CwlCudaError(f"{error.filename}: cannot prune: {error.strerror}.") from error
     totals = upkeep.add_up(args.dir)

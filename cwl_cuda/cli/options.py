@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable
 
-from cwl_cuda.base.settings import OPTIONS, Settings, spelled
+from cwl_cuda.base.settings import ADDED_UP, OPTIONS, Settings, spelled
 
 MACHINE = ("machine", "simulate", "gpu_config")
 PLACEMENT = ("gpu_policy", "cpu_binding", "memory_binding", "gpu_ids", "gpu_count")
@@ -19,7 +19,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = OPTIONS)
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.help)
         else:
             suffix = "" if default is None else f" Default: {default}."
-            action = "append" if name == "for_step" else "store"
+            action = "append" if name in ("for_step", *ADDED_UP) else "store"
             group.add_argument(
                 flag, action=action, metavar=option.metavar, help=option.help + suffix
             )

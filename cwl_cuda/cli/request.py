@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cwl_cuda.base import values
+from cwl_cuda.base.errors import shorten_values
 from cwl_cuda.base.links import parse_link_min
 from cwl_cuda.request.model import GpuRequest
 
@@ -20,7 +21,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
             try:
                 return parse(word)
             except ValueError as error:
-                raise argparse.ArgumentTypeError(str(error)) from None
+                raise argparse.ArgumentTypeError(shorten_values(str(error))) from None
 
         group.add_argument(
             *flags.split(), type=checked, metavar=metavar, help=text, default=default
@@ -29,7 +30,7 @@ def add_request_options(parser: argparse.ArgumentParser) -> None:
     add("-n --count", values.whole(1), "K", "How many GPUs. Default: 1.", 1)
     add("--cores", values.whole(1), "N", "The fewest CPUs to bind to. Default: 1.", 1)
     add("--capability-min", values.capability, "X.Y", "The lowest compute capability.")
-    add("--vram-min", values.whole(), "MIB", "The least memory of each GPU.")
+    add("--vram-min", values.mebibytes, "SIZE", "The least memory of each GPU.")
     add("--model", str, "GLOB", "The GPU's name, such as '*A100*'.")
     add("--link-min", parse_link_min, "LINK", "The weakest link, such as nvlink.")
 

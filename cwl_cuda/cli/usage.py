@@ -2,7 +2,6 @@
 
 import csv
 import sys
-import time
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -20,7 +19,7 @@ from cwl_cuda.usage.history import SYSTEM_FOLDER, history_folder
 def main(argv: list[str]) -> int:
     """Run the command."""
     parser = command_parser("usage", __doc__)
-    parser.add_argument("--since", metavar="7d", help="How far back to count. Default: all.")
+    parser.add_argument("--since", metavar="7d", help="An age or a date. Default: all.")
     parser.add_argument("--by", choices=GROUPS, default=GROUPS[0], help="Default: user.")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="Print JSON.")
@@ -28,7 +27,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     settings = settings_of(args)
     try:
-        since = 0 if args.since is None else time.time() - values.seconds(args.since)
+        since = 0 if args.since is None else values.past_moment(args.since)
     except ValueError as error:
         raise CwlCudaError(f"--since: {error}") from None
     folder, is_own = history_folder()

@@ -71,7 +71,11 @@ def _devices(entries: list[Node]) -> tuple[Gpu, ...]:
                 f"duplicate: {uuid} is already on line {lines[uuid]}. Give each GPU its own UUID."
             )
         lines[uuid] = node.line
-        return uuid, entry.get("name", str), entry.get("memory_mib", values.whole(1))
+        return (
+            uuid,
+            entry.get("name", str),
+            entry.get("memory_mib", values.at_least(1, values.mebibytes)),
+        )
 
     gpus = []
     for index, entry in enumerate(entries):

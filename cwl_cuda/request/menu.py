@@ -1,10 +1,7 @@
 """Reading Arvados' InstanceTypes from a file or a URL."""
 
-import re
 import threading
 from collections.abc import Callable
-from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 from cwl_cuda.base import values, words
@@ -135,9 +132,7 @@ def _read_type(name: str, node: Node) -> InstanceType:
 def _options(node: Node | None) -> tuple[str, ...]:
     if node is None:
         return ()
-    items = node.items() if isinstance(node.value, list) else [node]
-    joined = replace(node, value=" ".join(item.parse(str) for item in items))
-    return tuple(words.split_words(joined.parse(words.sbatch_options)))
+    return tuple(words.split_words(node.parse_arguments(words.sbatch_options)))
 
 
 def _version(block: Node, key: str, parse: Callable[[str], values.Version]) -> Any:
@@ -148,12 +143,5 @@ def _version(block: Node, key: str, parse: Callable[[str], values.Version]) -> A
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(
-        r"([0-9]{1,20}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2}\b)?) *(?:([KMGTPE])(I)?)?B?",
-        text.strip(),
-        re.I,
-    )
-    if not match:
-        raise ValueError(f"{text!r} is not a size. Write bytes, or a size such as 256GiB or 1TB.")
-    power = "KMGTPE".index(match[2].upper()) + 1 if match[2] else 0
-    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    """Read a size as Arvados does: a bare number is bytes, and 16G is 16 GB."""
+    return values.size(text, bare=1, letter=1000)

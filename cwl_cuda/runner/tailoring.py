@@ -16,8 +16,8 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.base.log import logger, printable
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.base.step_changes import parse_changes, read_values
-from cwl_cuda.base.words import split_words
+from cwl_cuda.base.step_changes import combine, parse_changes, read_values
+from cwl_cuda.base.words import split_words, without_replaced_mounts
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.changes import NEED_A_GPU
 from cwl_cuda.request.dialects import Kind
@@ -37,17 +37,19 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
     """Give each tool its changes, and return them as they were written, by the step's name."""
     leaves = list(leaf_processes(process))
     typed = parse_changes(settings.for_step or "")
-    for change in typed:
+    for change in (*settings.step_changes, *typed):
         if not any(change.matches(leaf.name) for leaf in leaves):
             names = ", ".join(printable(leaf.name) for leaf in leaves)
-            raise CwlCudaError(
-                f"--for-step: {change.glob!r} matches no step. The steps are: {names}."
-            )
+            problem = f"{change.glob!r} matches no step. The steps are: {names}."
+            if change in typed:
+                raise CwlCudaError(f"--for-step: {problem}")
+            if change.source:
+                logger.warning("%s: %s", change.source, problem)
     written: dict[str, dict[str, str]] = {}
     for leaf in leaves:
         if isinstance(leaf.process, GpuTool):
             own = (c for c in (*settings.step_changes, *typed) if c.matches(leaf.name))
-            written[leaf.name] = dict(pair for change in own for pair in change.written)
+            written[leaf.name] = combine(own)
             leaf.process.changes = read_values(written[leaf.name])
     on_gpus = [
         ln.name for ln in leaves if isinstance(ln.process, GpuTool) and ln.process.asks_for_gpu
@@ -75,7 +77,7 @@ def change_command(command: Command, tool: GpuTool, settings: Settings) -> Comma
 def engine_args_of(tool: GpuTool, settings: Settings) -> list[str]:
     """Return the extra arguments for a tool's container engine."""
     texts = filter(None, (settings.engine_args, tool.changes.get("engine-args")))
-    return [word for text in texts for word in split_words(text)]
+    return without_replaced_mounts([word for text in texts for word in split_words(text)])
 
 
 def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any]) -> str | None:

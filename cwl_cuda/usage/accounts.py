@@ -3,12 +3,13 @@
 import glob
 import math
 import os
+import re
 import stat
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -18,7 +19,13 @@ from cwl_cuda.usage.history import ENDED, UNENDED
 
 GROUPS = ("user", "workflow", "step", "gpu")
 _LONGEST_LINE = 65536
+_NEWER = re.compile(rb'"version": ?(?:[2-9]|[1-9][0-9])')
 _Figure = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+
+
+class _Damage(NamedTuple):
+    path: str
+    is_newer: bool = False
 
 
 class _Lease(msgspec.Struct, gc=False):
@@ -119,7 +126,7 @@ def add_up(folder: str, realm: str, by: str, since: float) -> list[Row]:
 
 def _leases(folder: str, realm: str, since: float) -> Iterator[tuple[str, _Lease]]:
     """Yield each lease with its user, who is its file's owner."""
-    damaged: list[str] = []
+    damaged: list[_Damage] = []
     stem = os.path.join(glob.escape(folder), f"{realm}.*")
     unended = {
         (user, lease.id): lease
@@ -134,13 +141,14 @@ def _leases(folder: str, realm: str, since: float) -> Iterator[tuple[str, _Lease
     yield from ((user, lease) for (user, _), lease in unended.items())
     if damaged:
         logger.warning(
-            "%s of the history cannot be read, and the rest count. The first is in %s.",
+            "%s of the history cannot be read, and the rest count. The first is in %s.%s",
             plural(len(damaged), "record"),
-            damaged[0],
+            damaged[0].path,
+            " A later release wrote some: upgrade cwl-cuda." * any(d.is_newer for d in damaged),
         )
 
 
-def _read(path: str, since: float, damaged: list[str]) -> Iterator[tuple[str, _Lease]]:
+def _read(path: str, since: float, damaged: list[_Damage]) -> Iterator[tuple[str, _Lease]]:
     decode = msgspec.json.Decoder(_Lease).decode
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -152,12 +160,13 @@ def _read(path: str, since: float, damaged: list[str]) -> Iterator[tuple[str, _L
             while line := file.readline(_LONGEST_LINE):
                 try:
                     lease = decode(line)
-                except (ValueError, msgspec.DecodeError):
-                    damaged += [path] * (not line.isspace())
+                except (ValueError, msgspec.DecodeError, RecursionError):
+                    if not line.isspace():
+                        damaged.append(_Damage(path, is_newer=bool(_NEWER.search(line))))
                     continue
                 lease.ended = lease.ended or last_seen
                 yield user, lease
     except FileNotFoundError:  # its lease has just ended
         return
     except OSError:
-        damaged.append(path)
+        damaged.append(_Damage(path))

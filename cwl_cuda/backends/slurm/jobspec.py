@@ -51,17 +51,17 @@ _GPU_ENTRY = re.compile(r"(?:gres[:/])?(?:gpu|shard|mps)\b")
 
 
 def parse_options(words: Iterable[str]) -> Options:
-    """Read checked words."""
-    options: Options = {}
+    """Read checked arguments. A later option replaces an earlier one, as in `merge`."""
+    options: list[Options] = []
     name = ""
     for word in words:
         if not word.startswith("-"):
-            options[name] = word
+            options[-1] = {name: word}
             continue
         name, _, value = word.partition("=") if word[1] == "-" else (word[:2], "", word[2:])
         name = _LONG_NAMES.get(name, name)
-        options[name] = value or None
-    return options
+        options.append({name: value or None})
+    return merge(*options)
 
 
 def as_words(options: Options) -> list[str]:

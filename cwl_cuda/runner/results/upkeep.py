@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import stat
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,9 +65,9 @@ def add_up(root: Path) -> list[Total]:
     return sorted(totals.values(), key=lambda total: (-total.bytes, total.tool))
 
 
-def prune(root: Path, age: float) -> Total:
-    """Remove what no run has used for so many seconds, from each area that this user can write."""
-    removed, before = Total("removed"), time.time() - age
+def prune(root: Path, before: float) -> Total:
+    """Remove what no run has used since that moment, from each area that this user can write."""
+    removed = Total("removed")
     for area in (area for area in store.find_areas(root) if os.access(area, os.W_OK)):
         # Runs wait while entries are chosen, but not while their files are being deleted.
         with _pruning(area):

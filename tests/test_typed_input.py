@@ -1,0 +1,190 @@
+"""Sizes, times, names and lists of arguments, as people type them."""
+
+import json
+import os
+import resource
+import time
+from datetime import datetime
+
+import pytest
+from support import EXAMPLES, document, gpus, machine, step, tool, workflow, write
+
+from cwl_cuda import Settings
+from cwl_cuda.backends.slurm import jobspec
+from cwl_cuda.base import values
+from cwl_cuda.base.step_changes import combine, parse_changes
+from cwl_cuda.base.words import without_replaced_mounts
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    {
+        "90": 90,
+        "0.5": 0.5,
+        "10m": 600,
+        "1h30": 5400,
+        "1h 30m": 5400,
+        "1.5H": 5400,
+        "2 hours": 7200,
+        "1 day 12 hrs": 129600,
+        "2:00:00": 7200,
+        "1-00:00:00": 86400,
+    }.items(),
+)
+def test_times(text, seconds):
+    assert values.seconds(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "3M", "2:30", "1,5h", "-1", "1 2", "2 months", "h", "1s30"])
+def test_a_time_that_is_unclear_is_refused(text):
+    with pytest.raises(ValueError, match="Write"):
+        values.seconds(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "mib"),
+    {"512": 512, "16G": 16384, "16 GiB": 16384, "16gb": 15259, "1.5Ti": 1572864, "1B": 1}.items(),
+)
+def test_sizes(text, mib):
+    assert values.mebibytes(text) == mib
+
+
+def test_every_option_takes_units(cli):
+    given = {"gpu_wait": "10m", "slurm_poll": "1 min", "reserve_ram": "2G"}
+    assert Settings.load(**given).given() == {
+        "gpu_wait": 600,
+        "slurm_poll": 60,
+        "reserve_ram": 2048,
+    }
+    where = ("--simulate", machine(memory_mib="40G"))
+    assert cli("place", *where, "--vram-min", "40G").code == 0
+    assert cli("place", *where, "--vram-min", "41G").refused("41984")
+
+
+def test_since_takes_a_date_or_an_age_with_a_unit(cli):
+    assert values.past_moment("2026-12-01") == datetime(2026, 12, 1).timestamp()
+    assert abs(values.past_moment("7d") - (time.time() - 7 * 86400)) < 600
+    assert cli("usage", "--since", "2026-12-01").code == 0
+    assert cli("usage", "--since", "7").refused("needs a unit", "7d")
+    assert cli("usage", "--since", "3M").refused("minutes or months")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("steps: {a: {gpus:1}}", ["'gpus:1'", "a space"]),
+        ("steps: {a: {ram: 1G, gpus:1}}", ["'gpus:1'", "a space"]),
+        ("steps: {a: {ram: 16,000}}", ["ram", "comma"]),
+        ("steps: {a: {time: 1,5h}}", ["time", "comma"]),
+        ("{sbatch: --partition=gpu,long --account=lab}", ["sbatch", "comma", "quotes"]),
+        ("gpu-polcy:", ["Did you mean gpu-policy?"]),
+        ("steps: {a: {cpus: }}", ["Did you mean cores?"]),
+    ],
+)
+def test_a_site_file_that_yaml_would_misread_is_refused(cli, text, words):
+    assert cli("devices", "--gpu-config", write("site.yml", text)).refused("site.yml:1", *words)
+
+
+def test_a_decimal_comma_in_a_menu_is_refused(cli):
+    menu = write("menu.yml", "small: {VCPUs: 2, RAM: 8GiB, Price: 0,9}")
+    assert cli("plan", "--instance-types", menu, document(tool())).refused("Price", "comma")
+
+
+def sbatch_arguments(settings):
+    return jobspec.as_words(jobspec.run_options(settings))
+
+
+def test_sbatch_options_add_up_and_a_later_one_wins(monkeypatch):
+    account = sbatch_arguments(Settings.load(gpu_config=EXAMPLES / "slurm/account.yml"))
+    more = Settings.load(gpu_config=EXAMPLES / "slurm/account.yml", sbatch="--time=60")
+    assert account and sbatch_arguments(more) == [*account, "--time=60"]
+    site = write("site.yml", "sbatch: [-A lab, --mem=1G, '--partition=gpu,long']")
+    monkeypatch.setenv("CWL_CUDA_SBATCH", "--qos=a")
+    settings = Settings.load(gpu_config=site, sbatch=["--account=own", "--mem-per-cpu=2G"])
+    expected = ["--partition=gpu,long", "--qos=a", "--account=own", "--mem-per-cpu=2G"]
+    assert sbatch_arguments(settings) == expected
+
+
+def test_repeated_options_add_up_on_the_command_line(cli, monkeypatch):
+    seen = []
+    monkeypatch.setattr("cwl_cuda.cli.run.run_cwltool", lambda *args: seen.append(args[2]) or 0)
+    cli(
+        "--engine-args",
+        "-v /a:/a",
+        "--sbatch=-A x",
+        "--engine-args=--init",
+        "--sbatch=-t 5",
+        "x.cwl",
+    )
+    settings = seen[0]._settings
+    assert settings.engine_args.split() == ["-v", "/a:/a", "--init"]
+    assert sbatch_arguments(settings) == ["--account=x", "--time=5"]
+
+
+def test_a_steps_arguments_add_up_and_a_later_mount_replaces_an_earlier_one():
+    changes = parse_changes("*:sbatch=--qos=a,gpus=1\na:sbatch=--time=5,gpus=2")
+    assert combine(changes) == {"sbatch": "--qos=a --time=5", "gpus": "2"}
+    words = ["-v", "/hg19:/ref", "--init", "-v", "/db:/db", "--volume=/hg38:/ref/:ro"]
+    assert without_replaced_mounts(words) == words[2:]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("sbatch=--qos=x,gpu=2", "Did you mean gpus?"),
+        ("cpus=4", "Did you mean cores?"),
+        ("ram=16,000", "comma"),
+    ],
+)
+def test_a_mistyped_change_is_refused(cli, change, words):
+    assert cli("--for-step", f"*:{change}", document(tool())).refused(words)
+
+
+def test_commas_inside_arguments_are_kept():
+    mount = "--mount type=tmpfs,target=/x,mode=1777 --env='A=1,gpu=2'"
+    assert combine(parse_changes(f"*:engine-args={mount},gpus=1"))["engine-args"] == mount
+
+
+@pytest.mark.parametrize("typed", ["análisis 1", "ana\u0301lisis 1", "an*1"])
+def test_a_steps_name_may_have_accents_and_spaces(cli, typed):
+    process = workflow(**{"análisis 1": step(tool(requirements=gpus()))}) | {"outputs": {}}
+    site = write("site.yml", f"steps:\n  {typed}: {{gpus: 2}}")
+    for change in (("--for-step", f"{typed}:gpus=2"), ("--gpu-config", site)):
+        assert (
+            "got 2 simulated GPUs" in cli("--simulate", machine(), *change, document(process)).err
+        )
+
+
+def test_a_named_site_file_that_matches_no_step_is_a_warning(cli):
+    path, text = document(workflow(align=step(tool()))), "steps: {algin: {ram: 1G}}"
+    write("config/cwl-cuda/config.yml", text)
+    assert cli(path).warnings == 0
+    result = cli("--gpu-config", write("site.yml", text), path)
+    assert (result.code, result.warnings) == (0, 1) and "'algin' matches no step" in result.err
+
+
+@pytest.mark.parametrize(
+    ("line", "upgrade"),
+    [('{"x":' + "[" * 3000 + "]" * 3000 + "}", False), ('{"version":2}', True)],
+    ids=["deep", "newer"],
+)
+def test_a_history_line_that_cannot_be_read_is_one_warning(cli, line, upgrade):
+    write(f"history/real.{os.geteuid()}.jsonl", line)
+    result = cli("usage")
+    assert (result.code, result.warnings, "upgrade" in result.err) == (0, 1, upgrade)
+
+
+def test_a_report_of_millions_of_empty_objects_needs_little_memory(spawn):
+    path = write("run.json", '{"version": 1, "steps": [' + "{}," * 8_000_000 + "{}]}")
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (500 * 2**20,) * 2)
+
+    assert spawn("report", path, preexec_fn=limit).result().refused("not a run report")
+
+
+@pytest.mark.parametrize("value", ["x" * 200_000, "x " * 100_000], ids=["a word", "words"])
+@pytest.mark.parametrize("form", ['{"gpu-wait": %s}', '{"steps": {"a": {"sbatch": %s}}}'])
+def test_a_huge_value_is_not_echoed_whole(cli, form, value):
+    result = cli("devices", "--gpu-config", write("site.yml", form % json.dumps(value)))
+    assert result.refused("site.yml:1") and len(result.err) < 1000
