@@ -35,7 +35,7 @@ from support import (
 from cwl_cuda import Command
 from cwl_cuda.backends.local import engine_facts
 from cwl_cuda.launch import engines
-from cwl_cuda.launch.command import Grant
+from cwl_cuda.launch.command import Binding
 
 pytestmark = [pytest.mark.engine("containers"), two_cpus]
 DETACHED = ["docker", "podman4", "podman5"]
@@ -335,7 +335,7 @@ def test_udocker_gets_variables_and_an_inherited_affinity():
     command = Command(
         argv=["tool"], cwd="/", engine="udocker", engine_argv=["udocker", "run", "image"]
     )
-    how = engines.launch(command, Grant(uuids=("GPU-a",), cpus=frozenset({3})))
+    how = engines.launch(command, Binding(uuids=("GPU-a",), cpus=frozenset({3})))
     variables = [
         "--env=CWL_CUDA_DEVICES=GPU-a",
         "--env=CWL_CUDA_CPUS=3",

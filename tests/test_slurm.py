@@ -361,4 +361,4 @@ def test_a_step_file_is_private_taken_once_and_versioned(spawn):
     assert (stepfile.take_step(".").options, stepfile.take_step(".")) == (content.options, None)
     write("step.json", text.replace('"version": 1', '"version": 2'))
     spawn("-m", "cwl_cuda.backends.slurm.node", ".", program="python").result()
-    assert "version 2" in stepfile.read_outcome(".").failure
+    assert "version 2" in stepfile.read_record(".", stepfile.Outcome).failure

@@ -9,6 +9,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,6 +51,24 @@ class Fit:
         return f"runs with {plural(self.count_max, 'GPU')}, as its hint is not met: {self.problem}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """The GPUs that a back end has given to a step. The step holds them until it is released."""
+
+    since: float
+    host: str | None = None
+    gpus: Sequence[GpuRecord] = ()
+    shared: bool = False
+    ram_mib: int | None = None  # where a cluster decides that
+
+    def ending_now(self, **ending: Any) -> Outcome:
+        """Return the outcome of a step that had this grant, and whose command gave no outcome."""
+        facts: dict[str, Any] = {"host": self.host, "gpus": self.gpus, "shared": self.shared}
+        return Outcome(
+            started=self.since, ended=time.time(), ram_mib=self.ram_mib, **facts | ending
+        )
+
+
 @dataclass(eq=False, kw_only=True)
 class Step:
     """One run of a CommandLineTool."""
@@ -71,7 +90,7 @@ class Step:
     shares_on_estimate: bool = False  # set by `ready`: running out of memory is then not its fault
     avoid_gpus: frozenset[GpuRecord] = frozenset()  # where it has failed; only if others fit
     avoid_hosts: frozenset[str] = frozenset()
-    grant: Outcome | None = None  # set by `ready`: what it holds and since when, should it not run
+    grant: Grant | None = None  # set by `ready`, where the back end knows the GPUs by then
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,14 +255,14 @@ def within_caps(need: Need, settings: Settings) -> tuple[Need, str | None]:
     return replace(need, gpu=cut), problem
 
 
-def take_grant(grants: set[Step], step: Step) -> None:
-    """Use up a step's grant. Each is good for one command, since its lease ends with that."""
-    if step not in grants:
+def use_once(not_run: set[Step], step: Step) -> None:
+    """Take a step out of those that are ready and have not run. Its lease ends with one command."""
+    if step not in not_run:
         raise CwlCudaError(
             f"step {step.name} has run already, or `ready` has not returned it, so it holds no "
             "GPUs. To run it again, release it, enqueue a new Step and wait for `ready`."
         )
-    grants.remove(step)
+    not_run.remove(step)
 
 
 def load_backend(settings: Settings, *, parallel: bool, max_cores: int) -> Backend:

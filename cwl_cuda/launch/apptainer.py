@@ -1,20 +1,20 @@
 """Apptainer and Singularity, which show a container every GPU or none, but for --nvccli."""
 
-from cwl_cuda.launch.command import Command, Grant, Launch
+from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.launch.native import bound
 
 
-def launch(command: Command, grant: Grant) -> Launch:
+def launch(command: Command, binding: Binding) -> Launch:
     """Apply a grant to `singularity run`, whose --cleanenv drops variables without a prefix."""
-    flags = ["--nv"] if grant.uuids and not grant.simulated else []
-    if grant.uuids:
+    flags = ["--nv"] if binding.uuids and not binding.simulated else []
+    if binding.uuids:
         flags.append("--bind=/dev/shm")  # --contain would give it 64 MiB
     hidden = "--nvccli" in command.engine_argv
     env = {
         prefix + name: value
-        for name, value in grant.environment(hidden=hidden).items()
+        for name, value in binding.environment(hidden=hidden).items()
         for prefix in ("APPTAINERENV_", "SINGULARITYENV_")
     }
-    if not grant.simulated:  # for --nvccli, which Apptainer's own configuration may turn on
-        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(grant.uuids) or "void"
-    return bound(grant, flags + grant.icd_mount("--bind"), env | grant.capabilities)
+    if not binding.simulated:  # for --nvccli, which Apptainer's own configuration may turn on
+        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(binding.uuids) or "void"
+    return bound(binding, flags + binding.icd_mount("--bind"), env | binding.capabilities)

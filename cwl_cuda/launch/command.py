@@ -38,8 +38,8 @@ class Command:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Grant:
-    """What a step was given. One without GPUs hides them all."""
+class Binding:
+    """How a step's command is tied to its GPUs and CPUs. A binding without GPUs hides them all."""
 
     uuids: tuple[str, ...] = ()
     ordinals: tuple[int, ...] = ()  # the same GPUs, as CUDA numbers them on the host

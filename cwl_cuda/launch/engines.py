@@ -1,7 +1,7 @@
 """Choosing the engine's launcher, and putting the command line together."""
 
 from cwl_cuda.launch import apptainer, docker, mpi, native, podman, udocker
-from cwl_cuda.launch.command import Command, Grant, Launch
+from cwl_cuda.launch.command import Binding, Command, Launch
 
 _LAUNCHERS = {
     "none": native.launch,
@@ -14,9 +14,9 @@ _LAUNCHERS = {
 DETACHED = ("docker", "podman")
 
 
-def launch(command: Command, grant: Grant) -> Launch:
+def launch(command: Command, binding: Binding) -> Launch:
     """Return how to start the command under the grant."""
-    found = _LAUNCHERS[command.engine](command, grant)
+    found = _LAUNCHERS[command.engine](command, binding)
     return mpi.for_each_rank(found) if command.mpi_argv else found
 
 

@@ -2,38 +2,38 @@
 
 from cwl_cuda.base.cpulist import format_cpus
 from cwl_cuda.hardware.masks import VISIBLE
-from cwl_cuda.launch.command import Command, Grant
+from cwl_cuda.launch.command import Binding, Command
 
 SHM_GIB_PER_GPU = 2  # NCCL and PyTorch fail in the default 64 MiB
 
 
-def flags(command: Command, grant: Grant) -> list[str]:
+def flags(command: Command, binding: Binding) -> list[str]:
     """Return the flags for all but the devices. Of repeated flags the last wins."""
-    hidden = bool(grant.uuids) and grant.filtered and not grant.simulated
-    env = grant.environment(hidden=hidden)
+    hidden = bool(binding.uuids) and binding.filtered and not binding.simulated
+    env = binding.environment(hidden=hidden)
     if hidden:
         stale = any(arg.startswith(f"--env={VISIBLE}=") for arg in command.engine_argv)
-        in_order = grant.ordinals == tuple(sorted(grant.ordinals))
-        if in_order and not (stale or grant.by_index or grant.peers):
+        in_order = binding.ordinals == tuple(sorted(binding.ordinals))
+        if in_order and not (stale or binding.by_index or binding.peers):
             del env[VISIBLE]
-    elif not grant.uuids:
+    elif not binding.uuids:
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images say "all"
-    found = [f"--env={name}={value}" for name, value in (env | grant.capabilities).items()]
-    found += grant.icd_mount("--volume")
-    if not grant.simulated:
-        found += cpuset(grant.cpus or grant.fence)
-        if grant.mems:
-            found.append(f"--cpuset-mems={format_cpus(grant.mems)}")
+    found = [f"--env={name}={value}" for name, value in (env | binding.capabilities).items()]
+    found += binding.icd_mount("--volume")
+    if not binding.simulated:
+        found += cpuset(binding.cpus or binding.fence)
+        if binding.mems:
+            found.append(f"--cpuset-mems={format_cpus(binding.mems)}")
     if not any(arg.startswith(("--shm-size", "--ipc")) for arg in command.engine_argv):
-        usual = f"{SHM_GIB_PER_GPU * len(grant.own)}g" if grant.uuids else None
+        usual = f"{SHM_GIB_PER_GPU * len(binding.own)}g" if binding.uuids else None
         if size := command.shm_size or usual:
             found.append(f"--shm-size={size}")
     return found
 
 
-def cdi_devices(grant: Grant) -> list[str]:
+def cdi_devices(binding: Binding) -> list[str]:
     """Return the flags that ask for the GPUs through the Container Device Interface."""
-    names = () if grant.simulated else grant.device_names or grant.uuids
+    names = () if binding.simulated else binding.device_names or binding.uuids
     return [f"--device=nvidia.com/gpu={name}" for name in names]
 
 

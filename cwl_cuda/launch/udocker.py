@@ -1,10 +1,10 @@
 """udocker, which has no device flag: `udocker setup --nvidia` prepares a container for all GPUs."""
 
-from cwl_cuda.launch.command import Command, Grant, Launch
+from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.launch.native import bound
 
 
-def launch(command: Command, grant: Grant) -> Launch:
+def launch(command: Command, binding: Binding) -> Launch:
     """Apply a grant to `udocker run`."""
-    variables = [f"--env={name}={value}" for name, value in grant.environment().items()]
-    return bound(grant, variables + grant.icd_mount("--volume", ""), {})
+    variables = [f"--env={name}={value}" for name, value in binding.environment().items()]
+    return bound(binding, variables + binding.icd_mount("--volume", ""), {})

@@ -292,7 +292,7 @@ class TaskLifecycle:
 
     def _release(self, attempt: Attempt) -> None:
         if (grant := attempt.step.grant) and not (attempt.outcome and attempt.outcome.started):
-            attempt.idle_grant = replace(grant, ended=time.time())
+            attempt.idle_grant = grant.ending_now()
         self._backend.release(attempt.step)
 
     def decide_failures(self) -> bool:

@@ -142,12 +142,12 @@ class Scheduler(Generic[T]):
         while ahead:
             line = heapq.heappop(ahead)
             kept = {gpu for other in passed if other.keeps_gpus for gpu in other.candidates}
-            grant = self._grant(line, kept, view)
-            if grant is None or not self.has_room(line.claim) or _room_is_kept(line, passed):
+            choice = self._choose(line, kept, view)
+            if choice is None or not self.has_room(line.claim) or _room_is_kept(line, passed):
                 passed.append(line)
                 continue
             entry = line.pop()
-            self._book(entry, *grant)
+            self._book(entry, *choice)
             self._count_passes(entry, passed, ahead)
             if line.entries:
                 ahead.append(line)
@@ -210,7 +210,7 @@ class Scheduler(Generic[T]):
         if entry.claim.cpu_binding == "exclusive":
             self._exclusive_cpus |= cpus
 
-    def _grant(
+    def _choose(
         self, line: WaitingLine[T], kept: set[int], view: ExternalUseByGpu
     ) -> tuple[tuple[int, ...], frozenset[int]] | None:
         """Return the GPUs and CPUs that the line's first step could have now."""
@@ -239,8 +239,8 @@ class Scheduler(Generic[T]):
             line.aside, line.capped = True, count > user_room
             theirs = view.outside.user_gpus if count <= own_room else ()
             free = [gpu for gpu in free if self._tenants[gpu] or gpu in theirs]
-        if grant := self._place(claim, free, count, view, self._exclusive_cpus):
-            return grant
+        if choice := self._place(claim, free, count, view, self._exclusive_cpus):
+            return choice
         line.wanted = count
         if claim.cpu_binding == "exclusive":
             line.held_outside = self._place(claim, reachable, count, view, set()) is None

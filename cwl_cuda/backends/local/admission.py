@@ -13,7 +13,7 @@ from dataclasses import replace
 import psutil
 
 from cwl_cuda.backends.base import Fit, Step, within_caps
-from cwl_cuda.backends.local.grants import indices_of
+from cwl_cuda.backends.local.bindings import indices_of
 from cwl_cuda.backends.local.sharing import SIMULATED
 from cwl_cuda.base.log import Once, logger, plural
 from cwl_cuda.base.settings import Settings

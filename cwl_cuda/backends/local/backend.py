@@ -11,9 +11,9 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from cwl_cuda.backends.base import STOPPED, Backend, Fit, Outcome, Step, take_grant
+from cwl_cuda.backends.base import STOPPED, Backend, Fit, Grant, Outcome, Step, use_once
 from cwl_cuda.backends.local.admission import Admission
-from cwl_cuda.backends.local.grants import Granter, describe_grant, indices_of, record_of
+from cwl_cuda.backends.local.bindings import Binder, describe_binding, indices_of, record_of
 from cwl_cuda.backends.local.lease_history import LeaseHistory
 from cwl_cuda.backends.local.process import StepProcess
 from cwl_cuda.backends.local.sharing import AutoSharing
@@ -24,7 +24,7 @@ from cwl_cuda.base.log import Once, logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.values import MIB
 from cwl_cuda.launch import engines, oci
-from cwl_cuda.launch.command import Command, Grant, Launch
+from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.leases.handle import Handle
 from cwl_cuda.leases.store import LEASE_VARIABLE
 from cwl_cuda.placement.choose import load_policy
@@ -50,10 +50,10 @@ class LocalBackend(Backend):
             cuda.require_bindings("--scrub-gpus")
         self._admission = Admission(settings, parallel, max_cores)
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
-        self._granter = Granter(settings, self.stop)
+        self._binder = Binder(settings, self.stop)
         self._sharing = AutoSharing(self._admission.scheduler)
         self._entries: dict[Step, tuple[QueuedStep[Step], Handle | None]] = {}
-        self._unused_grants: set[Step] = set()
+        self._not_run: set[Step] = set()
         self._unmeasured: dict[Step, Outcome] = {}  # of the steps that have left their GPUs
         self._sampler: Sampler | None = None
         self._history: LeaseHistory | None = None
@@ -90,8 +90,8 @@ class LocalBackend(Backend):
         for entry in started:
             entry.item.gpu_count = len(entry.gpus)
             entry.item.shares_on_estimate = bool(entry.claim.tool) and entry.tenant.slots > 1
-            entry.item.grant = self._record_grant(entry) if entry.gpus else None
-            self._unused_grants.add(entry.item)
+            entry.item.grant = self._make_grant(entry) if entry.gpus else None
+            self._not_run.add(entry.item)
             lease = broker.leases.get(entry) if broker else None
             self._entries[entry.item] = (entry, lease)
             if lease and self._history and entry.item.grant:
@@ -109,10 +109,10 @@ class LocalBackend(Backend):
             if outcome and not (outcome.exit_code or outcome.failure):
                 self._measure(entry.item, self._unmeasured.pop(entry.item), None)
 
-    def _record_grant(self, entry: QueuedStep[Step]) -> Outcome:
+    def _make_grant(self, entry: QueuedStep[Step]) -> Grant:
         machine, tenant = self._admission.machine, entry.tenant
-        return Outcome(
-            started=time.time(),
+        return Grant(
+            since=time.time(),
             host=self._host,
             gpus=[record_of(machine, index, self._host) for index in entry.gpus],
             shared=tenant.share or tenant.slots > 1,
@@ -120,12 +120,12 @@ class LocalBackend(Backend):
 
     def run(self, step: Step, command: Command) -> Outcome:
         """Run a command under the step's grant, and free its GPUs as soon as it ends."""
-        take_grant(self._unused_grants, step)
+        use_once(self._not_run, step)
         entry, lease = self._entries[step]
         if lease and command.engine == "docker" and not self._admission.machine.simulated:
-            command = replace(command, engine=self._granter.facts("docker").engine)
+            command = replace(command, engine=self._binder.facts("docker").engine)
         fenced = self._fence and command.engine in engines.DETACHED
-        fence = self._fence if fenced and self._granter.can_pin(command.engine) else frozenset()
+        fence = self._fence if fenced and self._binder.can_pin(command.engine) else frozenset()
         if self.stop.is_set():
             return Outcome(failure=STOPPED, stopped=True)
         if lease and step.need.gpu and step.grant:
@@ -138,20 +138,22 @@ class LocalBackend(Backend):
         if step.need.gpu:
             logger.info("[job %s] got 0 GPUs", step.name)
         hidden = step.need.gpu or self.settings.isolate_gpus
-        grant = Grant(fence=fence) if hidden else self._outer_grant(command)
-        how = engines.launch(command, grant) if grant else Launch(engine_flags=oci.cpuset(fence))
+        binding = Binding(fence=fence) if hidden else self._outer_binding(command)
+        how = (
+            engines.launch(command, binding) if binding else Launch(engine_flags=oci.cpuset(fence))
+        )
         process = self._process(command, how, None)
         with contextlib.ExitStack() as stack:
             seen: set[str] = set()
-            if not (grant or self.settings.simulate):
+            if not (binding or self.settings.simulate):
                 seen = stack.enter_context(
                     self._lookout.watching(step.tool or step.name, process.members)
                 )
             outcome = process.run(step, self.stop, self._grace)
         return replace(outcome, host=self._host, unasked_gpus=len(seen))
 
-    def _outer_grant(self, command: Command) -> Grant | None:
-        """Return the grant of the lease that this run is under, for a step that asks for none."""
+    def _outer_binding(self, command: Command) -> Binding | None:
+        """Return the binding to the lease that this run is under, for a step that asks for none."""
         lease_id, uuids = os.environ.get(LEASE_VARIABLE), os.environ.get("CWL_CUDA_DEVICES")
         if not (lease_id and uuids):
             return None
@@ -160,8 +162,8 @@ class LocalBackend(Backend):
         if known.keys() >= set(uuids.split(",")):
             indices = tuple(known[uuid] for uuid in uuids.split(","))
             request = GpuRequest(memory_binding="none")
-            return self._granter.grant(machine, request, command, indices, frozenset(), lease_id)
-        return Grant(
+            return self._binder.bind(machine, request, command, indices, frozenset(), lease_id)
+        return Binding(
             uuids=tuple(uuids.split(",")),
             ordinals=tuple(range(uuids.count(",") + 1)),
             simulated=lease_id.startswith("sim"),
@@ -172,26 +174,26 @@ class LocalBackend(Backend):
         self,
         entry: QueuedStep[Step],
         request: GpuRequest,
-        held: Outcome,
+        grant: Grant,
         command: Command,
         lease: Handle,
     ) -> Outcome:
         step, indices, machine = entry.item, entry.gpus, self._admission.machine
-        grant = self._granter.grant(machine, request, command, indices, entry.cpus, lease.id)
-        how = engines.launch(command, grant)
+        binding = self._binder.bind(machine, request, command, indices, entry.cpus, lease.id)
+        how = engines.launch(command, binding)
         added = [arg for arg in (*how.wrapper, *how.engine_flags) if not arg.startswith("--env=")]
         logger.info(
             "[job %s] got %s%s",
             step.name,
-            describe_grant(machine, indices, grant, entry.claim.cpu_binding),
+            describe_binding(machine, indices, binding, entry.claim.cpu_binding),
             f"; with {shlex.join(added)}" if added else "",
         )
         process = self._process(command, how, lease)
         monitor, broker, usage = self._admission.monitor, self._admission.broker, None
         before = broker.outsiders.readings(indices) if broker and self._sampler else {}
-        meter = Meter(grant.own, lambda: process.trace, before, lambda: entry.alone)
+        meter = Meter(binding.own, lambda: process.trace, before, lambda: entry.alone)
         if monitor:
-            monitor.begin_counting_errors(grant.own)
+            monitor.begin_counting_errors(binding.own)
         if self._sampler:
             self._sampler.begin(meter)
         try:
@@ -201,22 +203,22 @@ class LocalBackend(Backend):
             if self._sampler:
                 usage = self._sampler.end(meter)
         if monitor and outcome.exit_code and not outcome.stopped:
-            outcome = _with_faults(outcome, monitor.faults(grant.own))
+            outcome = _with_faults(outcome, monitor.faults(binding.own))
         if self.settings.scrub_gpus and not machine.simulated:
-            self._scrub(step, grant.own, lease, held.shared)
+            self._scrub(step, binding.own, lease, grant.shared)
         # An engine's client can fail while its container runs on, and `exec` ends no daemon.
         suspect = self._attached or outcome.failure or outcome.exit_code
         keep = bool(suspect and process.trace.members())
         ended = time.time()  # the times are the lease's, which staging and scrubbing are part of
-        gpu_seconds = round((ended - (held.started or ended)) * len(indices), 3)
+        gpu_seconds = round((ended - (grant.since)) * len(indices), 3)
         self._unmeasured[step] = outcome = replace(
             outcome,
-            started=held.started,
+            started=grant.since,
             ended=ended,
             host=self._host,
-            gpus=held.gpus,
-            cpus=format_cpus(grant.cpus) or None,
-            shared=entry.company > 1 if step.shares_on_estimate else held.shared,
+            gpus=grant.gpus,
+            cpus=format_cpus(binding.cpus) or None,
+            shared=entry.company > 1 if step.shares_on_estimate else grant.shared,
             usage=usage and replace(usage, gpu_seconds=gpu_seconds),
         )
         lease.close(keep=keep)
@@ -253,7 +255,7 @@ class LocalBackend(Backend):
 
     def release(self, step: Step) -> None:
         """Take back the step's GPUs, cores and RAM."""
-        self._unused_grants.discard(step)
+        self._not_run.discard(step)
         self._unmeasured.pop(step, None)
         if self._history:
             self._history.finish(step)

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.backends.base import Grant, Outcome, Step
 from cwl_cuda.base.log import printable
 from cwl_cuda.usage.history import History
 
@@ -18,11 +18,11 @@ class LeaseHistory:
         self._nested = nested
         self._open: dict[Step, dict[str, Any]] = {}
 
-    def begin(self, step: Step, token: str, grant: Outcome) -> None:
+    def begin(self, step: Step, token: str, grant: Grant) -> None:
         """Note a new lease."""
         self._open[step] = {
             "id": token,
-            "started": grant.started,
+            "started": grant.since,
             "gpus": [gpu.uuid for gpu in grant.gpus],
             "workflow": printable(step.workflow or "exec")[:_LONGEST_NAME],
             "step": printable(step.tool or step.name)[:_LONGEST_NAME],

@@ -131,7 +131,7 @@ class SlurmBackend(RemoteBackend):
         steps = super().ready()
         for step in steps:
             self._divide_fairly(step)
-            self._unused_grants.add(step)
+            self._not_run.add(step)
             self._refilled_at = now
         return steps
 
@@ -225,7 +225,7 @@ class SlurmBackend(RemoteBackend):
     def _await(self, job: Tracked, folder: str, relay: Callable[[], None]) -> Outcome:
         began = time.monotonic()
         deadline = None
-        while (outcome := stepfile.read_outcome(folder)) is None:
+        while (outcome := stepfile.read_record(folder, Outcome)) is None:
             now = time.monotonic()
             relay()
             if failed := self._prologue_failure(folder):
@@ -242,7 +242,7 @@ class SlurmBackend(RemoteBackend):
                 return Outcome(failure=STOPPED, stopped=True)
             if self.stop.wait(min(_LOOK + (now - began) / 100, 2)):
                 self._cancel()
-                late = stepfile.read_outcome(folder)
+                late = stepfile.read_record(folder, Outcome)
                 if late and not (late.failure or late.exit_code):  # it had finished, and is kept
                     return late
                 return cut_short(folder, failure=STOPPED, stopped=True)

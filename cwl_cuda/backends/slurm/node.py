@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from cwl_cuda.backends.base import Outcome
+from cwl_cuda.backends.base import Grant, Outcome
 from cwl_cuda.backends.local.backend import LocalBackend
 from cwl_cuda.backends.single import granted
 from cwl_cuda.backends.slurm import stepfile
@@ -51,7 +51,7 @@ def main(folder: str) -> int:
         outcome = _run(step, folder)
     except (CwlCudaError, OSError, ValueError) as error:
         outcome = Outcome(failure=f"on {os.environ.get('SLURMD_NODENAME', 'its node')}: {error}")
-    stepfile.write_outcome(folder, outcome)
+    stepfile.write_record(folder, outcome)
     return int(bool(outcome.failure or outcome.exit_code))
 
 
@@ -64,10 +64,8 @@ def _run(step: stepfile.StepFile, folder: str) -> Outcome:
             granted(backend, step.name, step.need, step.tool, step.workflow) as own,
             open(os.devnull, "wb") as nowhere,
         ):
-            began = own.grant or Outcome(
-                started=time.time(), host=os.environ.get("SLURMD_NODENAME")
-            )
-            stepfile.write_outcome(folder, replace(began, ram_mib=_job_ram()), stepfile.GRANT)
+            grant = own.grant or Grant(since=time.time(), host=os.environ.get("SLURMD_NODENAME"))
+            stepfile.write_record(folder, replace(grant, ram_mib=_job_ram()))
             own.log_out = own.log_err = nowhere
             own.watcher = SpoolWriter(folder).write
             command = _within_job(_after_prologue(step.command, folder))

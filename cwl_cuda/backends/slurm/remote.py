@@ -8,13 +8,12 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cwl_cuda.backends.base import Backend, Outcome, Step, log_descriptor, take_grant
+from cwl_cuda.backends.base import Backend, Grant, Outcome, Step, log_descriptor, use_once
 from cwl_cuda.backends.slurm import jobspec, spool, stepfile
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import read_text
@@ -45,7 +44,7 @@ class RemoteBackend(Backend):
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
         self._folder = ""
         self._path: str | None = None  # PATH, before it was added to
-        self._unused_grants: set[Step] = set()
+        self._not_run: set[Step] = set()
         self._once = Once()
 
     def open(self, folders: Sequence[str]) -> None:
@@ -64,7 +63,7 @@ class RemoteBackend(Backend):
 
     def run(self, step: Step, command: Command) -> Outcome:
         """Have a node run the step, and wait for its outcome."""
-        take_grant(self._unused_grants, step)
+        use_once(self._not_run, step)
         folder = tempfile.mkdtemp(prefix="slurm-", dir=self._folder)
         try:
             relay = functools.partial(_relay_output, step, spool.SpoolReader(folder))
@@ -83,7 +82,7 @@ class RemoteBackend(Backend):
 
     def release(self, step: Step) -> None:
         """Make room for another step."""
-        self._unused_grants.discard(step)
+        self._not_run.discard(step)
         super().release(step)
 
     def close(self) -> None:
@@ -144,8 +143,8 @@ def _check_prologue(path: str) -> None:
 
 def cut_short(folder: str, **ending: Any) -> Outcome:
     """Return the outcome of a step that sent none, with its grant if it had begun."""
-    grant = stepfile.read_outcome(folder, stepfile.GRANT)
-    return replace(grant, ended=time.time(), **ending) if grant else Outcome(**ending)
+    grant = stepfile.read_record(folder, Grant)
+    return grant.ending_now(**ending) if grant else Outcome(**ending)
 
 
 def _relay_output(step: Step, reader: spool.SpoolReader) -> None:

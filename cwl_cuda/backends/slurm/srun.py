@@ -109,7 +109,7 @@ class SrunBackend(RemoteBackend):
                 self._overtaken = 0 if first else self._overtaken + 1
                 self._queue.remove(step)
                 self._running.add(step)
-                self._unused_grants.add(step)
+                self._not_run.add(step)
                 self._homes[step] = node
                 node.steps.append(step)
                 started.append(step)
@@ -197,7 +197,9 @@ class SrunBackend(RemoteBackend):
         # The node exits with 0 or 1 when it has written a result, and srun then says no more.
         expected = code == 0 or (code == 1 and "exit code 1" in words and not cause)
         deadline = time.monotonic() + _LAG * expected
-        while not (outcome := stepfile.read_outcome(folder) or self._prologue_failure(folder)):
+        while not (
+            outcome := stepfile.read_record(folder, Outcome) or self._prologue_failure(folder)
+        ):
             if self.stop.is_set():
                 return cut_short(folder, failure=STOPPED, stopped=True)
             if time.monotonic() >= deadline:

@@ -8,19 +8,21 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from cwl_cuda.backends.base import Outcome
+from cwl_cuda.backends.base import Grant, Outcome
 from cwl_cuda.base.files import check_version, write_atomically
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import Need
 
+R = TypeVar("R", Grant, Outcome)
+
 VERSION = 1
 STEP = "step.json"
-GRANT = "grant.json"  # an outcome of where and when it began, in case the node is lost
-OUTCOME = "outcome.json"
+# What the node sends back. The grant comes first, in case the node is lost before the outcome.
+_RECORDS = {Grant: "grant.json", Outcome: "outcome.json"}
 PROLOGUE = "prologue.env"  # the environment from before the prologue
 PROLOGUE_FAILED = "prologue.failed"
 LOG = "log.json"  # the node's own messages, a line each
@@ -66,18 +68,18 @@ def withdraw_step(folder: str) -> bool:
     return True
 
 
-def write_outcome(folder: str, outcome: Outcome, name: str = OUTCOME) -> None:
-    """Send the outcome back."""
-    write_atomically(os.path.join(folder, name), json.dumps(asdict(outcome)))
+def write_record(folder: str, record: Grant | Outcome) -> None:
+    """Send a grant or an outcome back to the runner."""
+    write_atomically(os.path.join(folder, _RECORDS[type(record)]), json.dumps(asdict(record)))
 
 
-def read_outcome(folder: str, name: str = OUTCOME) -> Outcome | None:
-    """Return the outcome, once there is one."""
+def read_record(folder: str, kind: type[R]) -> R | None:
+    """Return the grant or the outcome, once the node has sent it."""
     try:
         # Listed and not just opened: NFS remembers that a name was missing.
-        if name not in os.listdir(folder):
+        if _RECORDS[kind] not in os.listdir(folder):
             return None
-        text = Path(folder, name).read_text("utf-8")
+        text = Path(folder, _RECORDS[kind]).read_text("utf-8")
     except OSError:
         return None
-    return msgspec.convert(json.loads(text), Outcome)
+    return msgspec.convert(json.loads(text), kind)

@@ -1,4 +1,4 @@
-"""Turning the scheduler's GPUs and CPUs into a grant that the step's engine can apply."""
+"""Turning a step's GPUs and CPUs into a Binding, which its engine can apply."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from cwl_cuda.base.log import Once, plural
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.hardware.machine import Gpu, Machine
 from cwl_cuda.hardware.masks import VISIBLE
-from cwl_cuda.launch.command import Command, Grant
+from cwl_cuda.launch.command import Binding, Command
 from cwl_cuda.launch.engines import DETACHED
 from cwl_cuda.leases import folder
 from cwl_cuda.leases.store import LEASE_VARIABLE
@@ -25,8 +25,8 @@ from cwl_cuda.request.model import GpuRequest
 from cwl_cuda.usage.report import GpuRecord
 
 
-class Granter:
-    """Makes one run's grants. Each engine is asked what it can do once."""
+class Binder:
+    """Makes one run's bindings. Each engine is asked what it can do once."""
 
     def __init__(self, settings: Settings, stop: Stop) -> None:
         self._settings = settings
@@ -51,7 +51,7 @@ class Granter:
             self._once.say(f"Containers run unpinned: {reason}")
         return not reason
 
-    def grant(
+    def bind(
         self,
         machine: Machine,
         request: GpuRequest,
@@ -59,8 +59,8 @@ class Granter:
         indices: tuple[int, ...],
         cpus: frozenset[int],
         lease_id: str,
-    ) -> Grant:
-        """Return the grant of these GPUs and CPUs."""
+    ) -> Binding:
+        """Return the binding to these GPUs and CPUs."""
         peers = _peers(machine, indices) if request.peers == "visible" else ()
         gpus = [machine.gpus[index] for index in (*indices, *peers)]
         fence = machine.cpus if machine.layout.restricted else frozenset()
@@ -86,7 +86,7 @@ class Granter:
         facts = EngineFacts(engine="none") if machine.simulated else self.facts(command.engine)
         # CUDA knows no index for a MIG instance, and does not take a Jetson's bare UUID.
         by_index = self._settings.gpu_ids == "index" or any(gpu.has_bare_uuid for gpu in gpus)
-        return Grant(
+        return Binding(
             uuids=tuple(gpu.uuid for gpu in gpus),
             ordinals=tuple(numbering.index(machine.whole(gpu.index)) for gpu in gpus),
             peers=len(peers),
@@ -137,21 +137,23 @@ def _device_names(machine: Machine, gpus: list[Gpu], facts: EngineFacts) -> tupl
     return ("all",) if "all" in facts.cdi_names and not facts.filters else ()
 
 
-def describe_grant(machine: Machine, indices: tuple[int, ...], grant: Grant, binding: str) -> str:
+def describe_binding(
+    machine: Machine, indices: tuple[int, ...], binding: Binding, mode: str
+) -> str:
     """Return what a step got, for its line in the log."""
     gpus = ", ".join(machine.gpus[index].label for index in indices)
     parts = [f"{plural(len(indices), 'simulated GPU' if machine.simulated else 'GPU')}: {gpus}"]
     if link := machine.weakest_link(indices):
         parts.append(f"weakest link {link}")
-    if grant.cpus:
-        parts.append(f"CPUs {format_cpus(grant.cpus)}")
+    if binding.cpus:
+        parts.append(f"CPUs {format_cpus(binding.cpus)}")
     else:
-        reason = "the CPU binding is none" if binding == "none" else why_unpinned(machine, indices)
+        reason = "the CPU binding is none" if mode == "none" else why_unpinned(machine, indices)
         parts.append(f"unpinned: {reason or 'the engine cannot pin'}")
-    if grant.peers:
-        parts.append(f"sees {plural(grant.peers, 'peer')}")
-    if grant.mems:
-        parts.append(f"memory nodes {format_cpus(grant.mems)}")
+    if binding.peers:
+        parts.append(f"sees {plural(binding.peers, 'peer')}")
+    if binding.mems:
+        parts.append(f"memory nodes {format_cpus(binding.mems)}")
     return "; ".join(parts)
 
 
