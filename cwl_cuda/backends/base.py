@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import abc
-import bisect
 import functools
 import math
 import os
 import subprocess
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
+from cwl_cuda.backends.queue import Shortage, StepQueue
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import plural
@@ -135,7 +134,7 @@ class Backend(abc.ABC):
         self.max_cores = max_cores  # --parallel-max, or 0
         self.stop = Stop()
         self.max_running = 16  # steps, under --parallel
-        self._queue: deque[Step] = deque()
+        self._queue: StepQueue[Step] = StepQueue()
         self._running: set[Step] = set()
 
     def open(self, folders: Sequence[str]) -> None:  # noqa: B027
@@ -154,28 +153,42 @@ class Backend(abc.ABC):
 
     def enqueue(self, step: Step) -> None:
         """Queue a step whose fit is not refused."""
-        bisect.insort(self._queue, step, key=lambda other: other.rank)
+        # RAM counts to within a factor of two, so that steps which all differ make few lines.
+        size = (math.ceil(step.fit.cores), step.fit.ram.bit_length(), step.need.ram_declared)
+        shape = (size, step.fit.count_min, step.fit.count_max, step.avoid_hosts, step.avoid_gpus)
+        self._queue.add(step, step.rank, shape, wants_gpus=step.fit.count_max > 0)
 
     def ready(self) -> list[Step]:
         """Return the steps that start now. Called every `poll_seconds` while any waits."""
         started = []
-        while len(self._running) < (self.max_running if self.parallel else 1):
-            room = (self.settings.max_gpus or math.inf) - sum(s.gpu_count for s in self._running)
-            if self._queue and not self._running:
-                room = math.inf
-            elif (
-                self._queue and self._queue[0].fit.count_max > room
-            ):  # no other GPU step may pass it
-                room = 0
-            step = next((each for each in self._queue if each.fit.count_max <= room), None)
-            cores = sum(each.fit.cores for each in (*self._running, step) if each)
-            if step is None or (self._running and cores > (self.max_cores or math.inf)):
-                break
-            self._queue.remove(step)
-            step.gpu_count = step.fit.count_max
+        most = self.max_running if self.parallel else 1
+        while len(self._running) < most and (step := self._queue.take(self._try_to_start)):
             self._running.add(step)
             started.append(step)
         return started
+
+    def _try_to_start(self, step: Step) -> Shortage | None:
+        """Settle the step's number of GPUs and find room for it, or return what it lacks."""
+        step.gpu_count = self._count_for(step)
+        if self._running:  # a step that is alone may exceed the caps, or it would never start
+            steps = (step, *self._running)
+            if sum(each.gpu_count for each in steps) > (self.settings.max_gpus or math.inf):
+                return Shortage.GPU_CAP
+            if sum(each.fit.cores for each in steps) > (self.max_cores or math.inf):
+                return Shortage.ROOM
+        return None if self._reserve(step) else Shortage.ROOM
+
+    def _count_for(self, step: Step) -> int:
+        """Under --gpu-count fair, divide a node's GPUs among the steps that want any."""
+        most = step.fit.count_max
+        if self.settings.gpu_count != "fair" or not (most and step.need.gpu):
+            return most
+        rivals = self._queue.gpu_steps + sum(each.gpu_count > 0 for each in self._running)
+        return max(min(most, max(step.need.gpu.count_min, 1)), most // rivals)
+
+    def _reserve(self, step: Step) -> bool:
+        """Book a place for a step, in a back end that keeps track of places."""
+        return True
 
     @abc.abstractmethod
     def run(self, step: Step, command: Command) -> Outcome:

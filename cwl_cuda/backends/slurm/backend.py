@@ -126,13 +126,10 @@ class SlurmBackend(RemoteBackend):
         """Return the steps for which there is room in Slurm's queue, once a batch of them has."""
         room, now = self.max_running - len(self._running), time.monotonic()
         enough = room >= min(len(self._queue), self.max_running / 2)
-        if not (enough or now - self._refilled_at > _REFILL or self._queue[0].attempt > 1):
+        if not (enough or now - self._refilled_at > _REFILL or self._queue.first.attempt > 1):
             return []
         steps = super().ready()
-        for step in steps:
-            self._divide_fairly(step)
-            self._not_run.add(step)
-            self._refilled_at = now
+        self._refilled_at = now if steps else self._refilled_at
         return steps
 
     def _run_from(

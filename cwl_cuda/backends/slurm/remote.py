@@ -61,6 +61,12 @@ class RemoteBackend(Backend):
             stub.chmod(0o755)
             os.environ["PATH"] = f"{self._path}{os.pathsep}{stub.parent}"  # last, so a node's wins
 
+    def ready(self) -> list[Step]:
+        """Return the steps that start now."""
+        steps = super().ready()
+        self._not_run.update(steps)
+        return steps
+
     def run(self, step: Step, command: Command) -> Outcome:
         """Have a node run the step, and wait for its outcome."""
         use_once(self._not_run, step)
@@ -93,13 +99,6 @@ class RemoteBackend(Backend):
 
     def _script(self, folders: Sequence[str]) -> str:
         return jobspec.batch_script(folders, self._prologue)
-
-    def _divide_fairly(self, step: Step) -> None:
-        """Under --gpu-count fair, divide a node's GPUs among the steps that want any."""
-        if self.settings.gpu_count == "fair" and step.gpu_count and step.need.gpu:
-            rivals = sum(each.fit.count_max > 0 for each in {step, *self._running, *self._queue})
-            least = min(step.gpu_count, max(step.need.gpu.count_min, 1))
-            step.gpu_count = max(least, step.gpu_count // rivals)
 
     def _write_step(
         self, folder: str, step: Step, need: Need, command: Command, **more: Any

@@ -69,7 +69,8 @@ class SrunBackend(RemoteBackend):
         self.nodes = _read_allocation(self._job)
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
         self._homes: dict[Step, _Node] = {}
-        self._overtaken = 0
+        self.max_running = sum(node.cores for node in self.nodes)
+        self._queue.most_passes = _OVERTAKES * sum(max(node.gpus, 1) for node in self.nodes)
 
     def assess(self, need: Need) -> Fit:
         """Hold a need against the allocation's largest nodes."""
@@ -93,42 +94,17 @@ class SrunBackend(RemoteBackend):
             )
         return replace(fit, count_min=min(low, count), count_max=count).with_problem(capped, need)
 
-    def ready(self) -> list[Step]:
-        """Return the steps that have room on a node. One may pass the first only so often."""
-        started: list[Step] = []
-        allowance = _OVERTAKES * sum(max(node.gpus, 1) for node in self.nodes)
-        for step in list(self._queue):
-            first = step is self._queue[0]
-            if (self._running and not self.parallel) or (
-                not first and self._overtaken >= allowance
-            ):
-                break
-            if all(len(node.steps) >= node.cores for node in self.nodes):
-                break
-            if node := self._place(step):
-                self._overtaken = 0 if first else self._overtaken + 1
-                self._queue.remove(step)
-                self._running.add(step)
-                self._not_run.add(step)
-                self._homes[step] = node
-                node.steps.append(step)
-                started.append(step)
-        return started
-
-    def _place(self, step: Step) -> _Node | None:
-        step.gpu_count = step.fit.count_max
-        self._divide_fairly(step)
-        gpus = sum(each.gpu_count for each in (step, *self._running))
-        cores = sum(each.fit.cores for each in (step, *self._running))
-        if self._running and (
-            gpus > (self.settings.max_gpus or inf) or cores > (self.max_cores or inf)
-        ):
-            return None
+    def _reserve(self, step: Step) -> bool:
+        """Book room for the step on a node."""
         able = [node for node in self.nodes if node.holds(step.need, step.gpu_count)]
         shunned = step.avoid_hosts | {gpu.host for gpu in step.avoid_gpus}
         able = [node for node in able if node.name not in shunned] or able
         # The fewest GPUs first, which leaves the cores next to GPUs for the steps that use them.
-        return min((n for n in able if n.has_room(step)), key=lambda n: n.gpus, default=None)
+        home = min((n for n in able if n.has_room(step)), key=lambda n: n.gpus, default=None)
+        if home:
+            self._homes[step] = home
+            home.steps.append(step)
+        return home is not None
 
     def release(self, step: Step) -> None:
         """Free the step's part of its node."""
