@@ -19,6 +19,7 @@ class Stop:
     """An event that a signal handler may set, and that can be waited for beside a process."""
 
     def __init__(self) -> None:
+        self.error: BaseException | None = None  # see `fail`
         self._is_set = False
         self._fds = list(os.pipe())
 
@@ -28,6 +29,11 @@ class Stop:
             self._is_set = True
             if self._fds:
                 os.write(self._fds[1], b"!")
+
+    def fail(self, error: BaseException) -> None:
+        """End the run, because a thread that it cannot do without has raised this error."""
+        self.error = self.error or error
+        self.set()
 
     def is_set(self) -> bool:
         """Tell whether the run is ending."""

@@ -1,22 +1,41 @@
-"""Calls that may hang, as a driver's or a daemon's can."""
+"""Starting threads. Every thread is started here, so that none can die unnoticed.
+
+They are daemon threads. A pool's threads are joined at exit, so a call that hangs, as a driver's or
+an engine's can, would keep the process alive.
+"""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from cwl_cuda.base.log import logger
+
 T = TypeVar("T")
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Start the work in a thread that does not keep the process from ending, as a pool's would."""
-    future: Future[T] = Future()
+def start_thread(
+    name: str, work: Callable[[], object], on_error: Callable[[BaseException], None] | None = None
+) -> threading.Thread:
+    """Start a thread. If it raises, `on_error` is called, or else a warning is logged."""
 
     def run() -> None:
         try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
+            work()
+        except BaseException as error:
+            logger.debug("The %s thread has failed.", name, exc_info=True)
+            if on_error:
+                on_error(error)
+            else:
+                logger.warning("The %s has stopped working: %r", name, error)
 
-    threading.Thread(target=run, daemon=True).start()
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Start work in a thread of its own, and return the future of its result."""
+    future: Future[T] = Future()
+    start_thread("background", lambda: future.set_result(work()), future.set_exception)
     return future

@@ -1,10 +1,11 @@
 """Reading Arvados' InstanceTypes from a file or a URL."""
 
-import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Any
 
 from cwl_cuda.base import values, words
+from cwl_cuda.base.background import in_background
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import MAX_BYTES, decode, read_text
 from cwl_cuda.base.log import logger, without_credentials
@@ -46,33 +47,29 @@ def load_menu(source: str) -> tuple[InstanceType, ...]:
 def _download(url: str, name: str) -> bytes:
     import requests  # here, since a Slurm node imports this module and never downloads
 
-    results: list[bytes | str] = []
-
-    def fetch() -> None:
+    def fetch() -> bytes | str:
         try:
             with requests.get(url, timeout=TIMEOUT, stream=True) as response:
                 if not response.ok:
-                    results.append(f"the server answers {response.status_code} {response.reason}")
-                    return
+                    return f"the server answers {response.status_code} {response.reason}"
                 data = b""
                 for chunk in response.iter_content(65536):
                     data += chunk
                     if len(data) > MAX_BYTES:
                         break
-                results.append(data)
+                return data
         except requests.Timeout:
-            pass
+            return too_slow
         except requests.RequestException as error:
             cause: BaseException = error
             while cause.__context__:
                 cause = cause.__context__
-            results.append(str(cause).replace(url, name))
+            return str(cause).replace(url, name)
 
+    too_slow = f"timed out after {TIMEOUT:g} s"
     # requests' own time-out is for each read, which a server that drips bytes never reaches.
-    thread = threading.Thread(target=fetch, daemon=True)
-    thread.start()
-    thread.join(TIMEOUT)
-    result = results[0] if results else f"timed out after {TIMEOUT:g} s"
+    done = wait([in_background(fetch)], TIMEOUT).done
+    result = done.pop().result() if done else too_slow
     if isinstance(result, str):
         raise CwlCudaError(
             f"{name}: cannot fetch the {_WHAT}: {result}. Check the URL, or save it as a file."

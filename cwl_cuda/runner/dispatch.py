@@ -109,7 +109,7 @@ class Dispatcher:
             self._interruptible = False
             display.close()
             self._stop(tasks)
-        self.error = tasks.error or self.error
+        self.error = tasks.error or self.error or self._backend.stop.error
         if not self.signal:
             with self._keeping_errors():
                 driver.wind_up()

@@ -5,6 +5,7 @@ import shlex
 import threading
 from collections.abc import Callable, Iterator
 
+from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, plural, printable
 from cwl_cuda.hardware.monitor import Monitor
@@ -38,8 +39,7 @@ class Lookout:
         with self._lock:
             self._watched[members] = name, seen
             if self._thread is None:
-                self._thread = threading.Thread(target=self._look, name="lookout", daemon=True)
-                self._thread.start()
+                self._thread = start_thread("watch for undeclared GPU use", self._look)
         try:
             yield seen
         finally:

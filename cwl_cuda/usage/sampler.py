@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.processes import Trace, is_alive
 from cwl_cuda.base.values import Count, Figure
@@ -139,7 +140,7 @@ class Sampler:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         if monitor.available:
-            threading.Thread(target=self._sample, name="sampler", daemon=True).start()
+            start_thread("GPU sampler", self._sample)
 
     def begin(self, meter: Meter) -> None:
         """Start measuring."""

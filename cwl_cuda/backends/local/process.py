@@ -86,7 +86,7 @@ class StepProcess:
         started, kills = time.time(), oom_kills(recent=True)
         code, failure = self._run(step, stop, grace)
         for relay in self._relays.values():
-            relay.finish(stop)
+            relay.finish()
         cause = detail = None
         if failure:
             cause = None if failure == STOPPED else TIME_LIMIT
@@ -113,7 +113,7 @@ class StepProcess:
     def _run(self, step: Step, stop: Stop, grace: float) -> tuple[int, str | None]:
         """Return the exit code, and why the step failed if it was made to end."""
         began = time.monotonic()
-        process = self._start(step)
+        process = self._start(step, stop)
         self._leaders[process.pid] = began
         try:
             failure = self._watch(process, step.name, stop)
@@ -179,7 +179,7 @@ class StepProcess:
 
         return bool(self.trace.members(younger if time.monotonic() - began < _YOUNG else None))
 
-    def _start(self, step: Step) -> subprocess.Popen[bytes]:
+    def _start(self, step: Step, stop: Stop) -> subprocess.Popen[bytes]:
         command, how = self._command, self._how
         argv, cwd = engines.argv(command, how), command.cwd
         env = {**(os.environ if command.engine != "none" else {}), **command.env, **how.env}
@@ -197,7 +197,7 @@ class StepProcess:
                     if log == subprocess.STDOUT:
                         streams[name] = subprocess.STDOUT
                     elif not paths.get(name):
-                        streams[name] = self._way_to(log_descriptor(log), step, stack)
+                        streams[name] = self._way_to(log_descriptor(log), step, stop, stack)
             for name, path in paths.items():
                 if path:
                     streams[name] = stack.enter_context(
@@ -223,12 +223,12 @@ class StepProcess:
             self._lease.add(leader=self.trace.leader, born=self.trace.born)
         return process
 
-    def _way_to(self, target: int, step: Step, stack: contextlib.ExitStack) -> int:
+    def _way_to(self, target: int, step: Step, stop: Stop, stack: contextlib.ExitStack) -> int:
         """Return the descriptor for output that goes to this one. The stack closes ours."""
         if not step.watcher:
             return target
         if target not in self._relays:
-            self._relays[target] = Relay(target, step.watcher)
+            self._relays[target] = Relay(target, step.watcher, stop)
             stack.callback(os.close, self._relays[target].writer)
         return self._relays[target].writer
 

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 
 from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.background import start_thread
 
 _CHUNK = 65536
 _CAPACITY = 2**20  # the most that a pipe can hold
@@ -23,8 +24,8 @@ class Relay:
     with the first output: a silent step costs none.
     """
 
-    def __init__(self, target: int, watcher: Callable[[bytes], None]) -> None:
-        self._target, self._watcher = target, watcher
+    def __init__(self, target: int, watcher: Callable[[bytes], None], stop: Stop) -> None:
+        self._target, self._watcher, self._stop = target, watcher, stop
         self._reader, self.writer = _terminal_like(target) if os.isatty(target) else os.pipe()
         weakref.finalize(self, os.close, self._reader).atexit = False
         self._thread: threading.Thread | None = None
@@ -45,7 +46,7 @@ class Relay:
             else:
                 self._ended = True
 
-    def finish(self, stop: Stop) -> None:
+    def finish(self) -> None:
         """Wait for the output of a step that has ended, but not for a daemon that it left."""
         self.attend()
         if self.awaited is not None:
@@ -55,13 +56,12 @@ class Relay:
             if not (self._is_readable(0) or self._busy):
                 break
             self._thread.join(0.02)
-            if stop.is_set():
+            if self._stop.is_set():
                 break
 
     def _begin(self, chunk: bytes) -> None:
         self._busy = True
-        self._thread = threading.Thread(target=self._copy, args=[chunk], name="relay", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("output relay", lambda: self._copy(chunk), self._stop.fail)
 
     def _copy(self, chunk: bytes) -> None:
         while True:

@@ -176,16 +176,20 @@ def run(
     """Return what one of Slurm's commands prints."""
     logger.debug("Slurm: %s", argv)
     deadline = time.monotonic() + seconds
-    with subprocess.Popen(
-        argv,
-        env=environment(*_DEFAULTS, *INHERITED),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    ) as process:
+    try:
+        process = subprocess.Popen(
+            argv,
+            env=environment(*_DEFAULTS, *INHERITED),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:  # a login node can be out of processes, or its file server away
+        raise ControllerAwayError(f"{argv[0]} did not start: {error.strerror}") from error
+    with process:
         unsent: str | None = script
         while True:
             try:

@@ -14,6 +14,7 @@ from cwl_cuda.backends.slurm.client import ControllerAwayError, JobId, LimitErro
 from cwl_cuda.backends.slurm.jobspec import Options, as_words
 from cwl_cuda.backends.slurm.tracker import Tracked, Tracker
 from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once
 
@@ -64,8 +65,7 @@ class Submitter:
             self._waiting.append(request)
             self._added_at = time.monotonic()
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="sbatch", daemon=True)
-                self._thread.start()
+                self._thread = start_thread("sbatch", self._serve, self._stop.fail)
         return self._stop.result_of(request.job)
 
     def settle(self) -> None:

@@ -13,6 +13,7 @@ from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.client import ControllerAwayError, Job, JobId
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base import causes
+from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger, printable
 
@@ -98,8 +99,7 @@ class Tracker:
         self._jobs.update(jobs)
         self.hurry()
         if not self._poller:
-            self._poller = threading.Thread(target=self._poll, name="slurm", daemon=True)
-            self._poller.start()
+            self._poller = start_thread("squeue", self._poll, self._stop.fail)
         return jobs
 
     def hurry(self) -> None:

@@ -1,0 +1,44 @@
+"""No thread dies unnoticed."""
+
+import subprocess
+
+from support import document, gpus, machine, tool, until
+
+from cwl_cuda.backends.slurm import client
+from cwl_cuda.backends.slurm.tracker import Tracker
+from cwl_cuda.backends.stop import Stop
+from cwl_cuda.runner.output_tail import OutputTail
+
+
+def follow_a_job(stop):
+    tracker = Tracker(stop, 0.01)
+    tracker.clusters.add(None)
+    return tracker.follow([client.JobId("7")])[0]
+
+
+def test_polling_goes_on_after_squeue_has_failed_to_start(monkeypatch):
+    popen, calls, stop = subprocess.Popen, [], Stop()
+
+    def fail_once(argv, **options):
+        calls.append(argv[0])
+        if len(calls) == 1:
+            raise BlockingIOError(11, "Resource temporarily unavailable")
+        return popen(["echo", "7|COMPLETED|None|"], **options)
+
+    monkeypatch.setattr(subprocess, "Popen", fail_once)
+    assert follow_a_job(stop).ended.wait(30) and (calls, stop.error) == (["squeue"] * 2, None)
+    stop.close()
+
+
+def test_a_bug_in_the_poller_ends_the_run(monkeypatch):
+    stop = Stop()
+    monkeypatch.setattr(client, "list_jobs", lambda *_: 1 / 0)
+    follow_a_job(stop)
+    until(stop.is_set, 30)
+    assert isinstance(stop.error, ZeroDivisionError)
+
+
+def test_a_bug_in_a_relay_ends_the_run_and_its_steps(cli, monkeypatch):
+    monkeypatch.setattr(OutputTail, "add", lambda *_: 1 / 0)
+    result = cli("--simulate", machine(), document(tool("yes >&2", gpus())))
+    assert result.refused("division by zero")
