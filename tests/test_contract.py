@@ -24,9 +24,9 @@ from cwltool.workflow import Workflow, default_make_tool
 from support import VERSIONS, document, gpus, machine, step, tool, workflow, write
 
 import cwl_cuda
-from cwl_cuda.runner.documents import schemas
-from cwl_cuda.runner.shims import jobs
-from cwl_cuda.runner.shims.images import image_source
+from cwl_cuda.runner.cwl.documents import schemas
+from cwl_cuda.runner.cwl.shims import jobs
+from cwl_cuda.runner.cwl.shims.images import image_source
 
 pytestmark = pytest.mark.contract
 
@@ -64,7 +64,7 @@ DESCRIBE_SCHEMAS = """
 import json, sys, yaml
 from cwltool import process
 from schema_salad.schema import load_schema
-from cwl_cuda.runner.documents.schemas import register_schemas
+from cwl_cuda.runner.cwl.documents.schemas import register_schemas
 
 register_schemas()
 if sys.argv[1] == "plain":

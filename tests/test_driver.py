@@ -1,7 +1,7 @@
 import threading
 from types import SimpleNamespace
 
-from cwl_cuda.runner import driver
+from cwl_cuda.runner.cwl import driver
 
 
 def due_after_a_pass(monkeypatch, wall, cpu):

@@ -27,7 +27,7 @@ from support import (
 )
 
 from cwl_cuda.backends.slurm.spool import SpoolReader, SpoolWriter
-from cwl_cuda.runner.failure_logs import FailureLogs
+from cwl_cuda.runner.reporting.failure_logs import FailureLogs
 
 MIB = 2**20
 FAILURES = Path("home-state/cwl-cuda/failures")

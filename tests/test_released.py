@@ -95,7 +95,7 @@ def holds(new, old):
 
 
 def test_its_run_report(cli):
-    from cwl_cuda.usage.report import read_report
+    from cwl_cuda.report.record import read_report
 
     read_report(str(RELEASE / "report.json")).write("again.json")
     assert holds(json.loads(Path("again.json").read_text()), stored("report.json"))
@@ -166,7 +166,7 @@ def test_an_old_entry_that_is_edited_after_its_first_use_is_a_miss(rerun):
 
 
 def test_the_second_releases_history_and_report(cli, monkeypatch):
-    from cwl_cuda.usage.report import read_report
+    from cwl_cuda.report.record import read_report
 
     read_report(str(SECOND / "report.json")).write("again.json")
     old = json.loads((SECOND / "report.json").read_text())

@@ -7,7 +7,7 @@ from support import document, gpus, machine, tool, until
 from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.tracker import Tracker
 from cwl_cuda.backends.stop import Stop
-from cwl_cuda.runner.output_tail import OutputTail
+from cwl_cuda.runner.tasks.output_tail import OutputTail
 
 
 def follow_a_job(stop):

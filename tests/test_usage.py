@@ -139,7 +139,7 @@ def test_the_report_is_written_when_a_run_fails_and_checked_before_it_starts(cli
 def test_a_version_1_report_reads_whole():
     from dataclasses import asdict
 
-    from cwl_cuda.usage.report import read_report
+    from cwl_cuda.report.record import read_report
 
     stored, read = json.loads(VERSION_1.read_text()), asdict(read_report(str(VERSION_1)))
     for old, new in zip(stored.pop("steps"), read.pop("steps"), strict=True):

@@ -1,5 +1,5 @@
 from cwl_cuda.base.background import in_background
-from cwl_cuda.runner.workers import Workers
+from cwl_cuda.runner.tasks.workers import Workers
 
 
 def test_a_wait_ends_though_its_time_is_over_before_it_begins():

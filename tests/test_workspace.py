@@ -5,7 +5,7 @@ import os
 from cwltool.context import RuntimeContext
 from cwltool.stdfsaccess import StdFsAccess
 
-from cwl_cuda.runner.workspace import open_workspace
+from cwl_cuda.runner.cwl.workspace import open_workspace
 
 
 def context(**more):

@@ -20,23 +20,23 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import check_writable
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.runner.dispatch import Dispatcher
-from cwl_cuda.runner.documents.loading import require_loaded_here
-from cwl_cuda.runner.documents.tool import GpuTool
-from cwl_cuda.runner.errors import as_workflow_errors
-from cwl_cuda.runner.needs import NeedEvaluator
-from cwl_cuda.runner.reporter import Reporter
-from cwl_cuda.runner.results.cache import Cache
-from cwl_cuda.runner.results.handouts import Handouts
-from cwl_cuda.runner.results.outputs import RunOutputs
-from cwl_cuda.runner.survey import (
+from cwl_cuda.runner.cwl.documents.loading import require_loaded_here
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.errors import as_workflow_errors
+from cwl_cuda.runner.cwl.needs import NeedEvaluator
+from cwl_cuda.runner.cwl.overrides import change_steps
+from cwl_cuda.runner.cwl.survey import (
     adopt_job_requirements,
     check_before_run,
     leaf_processes,
     warn_of_idle_placements,
 )
-from cwl_cuda.runner.tailoring import change_steps
-from cwl_cuda.runner.workspace import open_workspace
+from cwl_cuda.runner.cwl.workspace import open_workspace
+from cwl_cuda.runner.reporting.reporter import Reporter
+from cwl_cuda.runner.results.cache import Cache
+from cwl_cuda.runner.results.handouts import Handouts
+from cwl_cuda.runner.results.outputs import RunOutputs
+from cwl_cuda.runner.tasks.loop import Dispatcher
 
 _LONG_LIST = 100
 

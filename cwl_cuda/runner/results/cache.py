@@ -20,6 +20,7 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.request.model import GpuRequest
+from cwl_cuda.runner.cwl.objects import container_of, file_objects, local_path, paths_in
 from cwl_cuda.runner.results import links, old_entries
 from cwl_cuda.runner.results.checksums import Checksums, StoppedError
 from cwl_cuda.runner.results.contents import Contents, UncacheableError
@@ -35,9 +36,8 @@ from cwl_cuda.runner.results.manifest import (
     walk,
 )
 from cwl_cuda.runner.results.notes import Notes
-from cwl_cuda.runner.results.objects import container_of, file_objects, local_path, paths_in
 from cwl_cuda.runner.results.store import BusyError, Entry, Store
-from cwl_cuda.runner.task import Task, resources_of
+from cwl_cuda.runner.tasks.task import Task, resources_of
 
 _MOST_PROBES = 16  # GPU counts above the least, under which a result is looked for
 

@@ -20,10 +20,10 @@ from schema_salad.ref_resolver import file_uri
 from cwl_cuda.backends.stop import signals_deferred
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import logger, plural
+from cwl_cuda.runner.cwl.objects import FileObject, container_of, is_literal, local_path
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.manifest import walk
 from cwl_cuda.runner.results.names import Named, Namer
-from cwl_cuda.runner.results.objects import FileObject, container_of, is_literal, local_path
 
 _DRAFT = ".cwl-cuda-{}.part"
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from cwl_cuda.backends.local.engine_facts import ask
 from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.runner.cwl.shims.images import ImageSource
 from cwl_cuda.runner.results.contents import Contents
-from cwl_cuda.runner.shims.images import ImageSource
 
 
 class LocalImage(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cwl_cuda.runner.cwl.objects import container_of, file_objects
 from cwl_cuda.runner.results.links import find_links, repoint
 from cwl_cuda.runner.results.names import Namer
-from cwl_cuda.runner.results.objects import container_of, file_objects
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cwl_cuda.runner.results.objects import file_objects, is_file_object, is_literal
+from cwl_cuda.runner.cwl.objects import file_objects, is_file_object, is_literal
 
 _VERSION = 1
 _INPUT = "the input "

@@ -12,11 +12,11 @@ from cwltool.context import RuntimeContext
 from cwltool.process import shortname
 
 from cwl_cuda.base.settings import Settings
+from cwl_cuda.runner.cwl.objects import container_of, file_objects, is_literal, local_path
+from cwl_cuda.runner.cwl.overrides import engine_args_of
 from cwl_cuda.runner.results.contents import Content, Contents, UncacheableError
 from cwl_cuda.runner.results.key import Job, Key, make_key
-from cwl_cuda.runner.results.objects import container_of, file_objects, is_literal, local_path
-from cwl_cuda.runner.tailoring import engine_args_of
-from cwl_cuda.runner.task import Task, resources_of
+from cwl_cuda.runner.tasks.task import Task, resources_of
 
 _OUTDIR = "/cwl-cuda/outdir"
 _IMAGE_FIELDS = (

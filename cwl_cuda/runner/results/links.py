@@ -8,12 +8,13 @@ again and the old input is gone or has changed, the link is pointed at the prese
 import contextlib
 import os
 import secrets
+import shutil
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from cwl_cuda.runner.cwl.objects import container_of
 from cwl_cuda.runner.results.manifest import Files, walk
-from cwl_cuda.runner.results.objects import container_of
 
 Inputs = Mapping[str, str]  # the digest of each input, by its real path
 
@@ -31,24 +32,24 @@ def repoint(link: str, target: str) -> None:
     os.replace(draft, link)
 
 
-def settle_links(folder: str, stagedir: str) -> None:
-    """Free a finished step's links from its folder's path, and from its staging folder."""
+def settle_links(folder: str, on_host: Mapping[str, str], temporary: Sequence[str]) -> None:
+    """Keep a finished step's links right once its container and its temporary folders are gone.
+
+    `on_host` maps the paths that the tool saw to those on this host.
+    """
     for link in list(find_links(folder)):
         target = os.path.normpath(os.readlink(link))
+        if not (seen := container_of(target, on_host)):
+            continue
+        target = on_host[seen] + target.removeprefix(seen)
         with contextlib.suppress(PermissionError):
             if container_of(target, [folder]):
                 repoint(link, os.path.relpath(target, os.path.dirname(link)))
-            elif container_of(target, [stagedir]):
-                repoint(link, _through_staged_link(target, stagedir))
-
-
-def _through_staged_link(target: str, stagedir: str) -> str:
-    """Resolve the link that stages an input, but none that lies inside that input."""
-    path = stagedir
-    names = os.path.relpath(target, stagedir).split(os.sep)
-    while names and not os.path.islink(path):
-        path = os.path.join(path, names.pop(0))
-    return os.path.join(os.path.realpath(path), *names)
+            elif not container_of(os.path.realpath(target), temporary):
+                repoint(link, target)
+            elif os.path.exists(target):
+                os.unlink(link)
+                (shutil.copytree if os.path.isdir(target) else shutil.copy2)(target, link)
 
 
 def describe_input_link(link: str, inputs: Inputs) -> dict[str, Any] | None:

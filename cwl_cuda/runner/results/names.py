@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cwl_cuda.runner.documents.outputs import Expected, Missing
-from cwl_cuda.runner.results.objects import (
+from cwl_cuda.runner.cwl.documents.outputs import Expected, Missing
+from cwl_cuda.runner.cwl.objects import (
     FileObject,
     container_of,
     file_objects,

@@ -15,12 +15,12 @@ from typing import Any
 from cwltool.process import shortname
 from cwltool.utils import aslist
 
-from cwl_cuda.runner.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.objects import file_objects, is_file_object, is_literal, local_path
+from cwl_cuda.runner.cwl.shims.deferred_tool import OLD_KEY_HAS_PRESERVED_VARIABLES, STATUS_SUFFIX
 from cwl_cuda.runner.results.key import Job
-from cwl_cuda.runner.results.objects import file_objects, is_file_object, is_literal, local_path
 from cwl_cuda.runner.results.store import list_names
-from cwl_cuda.runner.shims.deferred_tool import OLD_KEY_HAS_PRESERVED_VARIABLES, STATUS_SUFFIX
-from cwl_cuda.runner.task import Task
+from cwl_cuda.runner.tasks.task import Task
 
 # cwltool's key holds these as they are written, with their expressions not evaluated.
 _UNEVALUATED = ("InitialWorkDirRequirement", "EnvVarRequirement", "NetworkAccess")

@@ -11,18 +11,18 @@ from cwltool.utils import get_listing
 
 from cwl_cuda.backends.stop import signals_deferred
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.runner.documents.outputs import Missing, expected_of
+from cwl_cuda.runner.cwl.documents.outputs import Missing, expected_of
+from cwl_cuda.runner.cwl.objects import (
+    container_of,
+    file_objects,
+    paths_in,
+)
+from cwl_cuda.runner.cwl.workspace import Workspace
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.delivery import Delivery
 from cwl_cuda.runner.results.kept import Finished, keep
 from cwl_cuda.runner.results.names import Namer, name_outputs, without_missing
 from cwl_cuda.runner.results.notes import Notes
-from cwl_cuda.runner.results.objects import (
-    container_of,
-    file_objects,
-    paths_in,
-)
-from cwl_cuda.runner.workspace import Workspace
 
 
 class RunOutputs:

@@ -112,7 +112,7 @@ def _is_removable(entry: Entry) -> bool:
     The manifest of an old entry stays, as the entry does. It is what tells of later damage.
     """
     tool, old_folder = _read(entry)
-    writable = os.access(entry.folder.parent, os.W_OK)
+    writable = os.access(entry.folder.parent, os.W_OK) and not entry.manifest.is_dir()
     return writable and tool not in (NEWER, UNREADABLE) and not old_folder
 
 

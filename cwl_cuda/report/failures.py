@@ -1,0 +1,95 @@
+"""A report's failures in words, for the end of the log, the terminal and the page alike."""
+
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cwl_cuda.base.causes import OTHER, PHRASES
+from cwl_cuda.base.log import plural, printable
+from cwl_cuda.report.record import GpuRecord, Report, StepRecord
+
+# For each cause, so many steps are shown with their last lines, and so many by a line each.
+_IN_FULL, _NAMED = 5, 500
+_EXAMPLES = 5
+
+
+def describe_failures(report: Report) -> list[str]:
+    """Return the failed steps by cause, as lines that are safe to print."""
+    by_cause: dict[str, list[StepRecord]] = defaultdict(list)
+    for step in report.steps:
+        if step.failed:
+            by_cause[step.cause or OTHER].append(step)
+    if not by_cause:
+        return []
+    gpus = {(gpu.host, gpu.uuid): gpu for gpu in report.gpus}
+    lines = [f"{plural(sum(map(len, by_cause.values())), 'step')} failed."]
+    for cause, steps in by_cause.items():
+        lines.append(f"{cause}: {plural(len(steps), 'step')} {PHRASES.get(cause, 'failed')}.")
+        for number, step in enumerate(steps[:_NAMED]):
+            lines.append(f"  {name_of(step.step, step.inputs)}: {_facts(step, gpus)}")
+            lines += _evidence(step) if number < _IN_FULL else ()
+        if len(steps) > _NAMED:
+            lines.append(f"  And {len(steps) - _NAMED} more, which --gpu-report records.")
+        advice = dict.fromkeys(step.sequel for step in steps if step.sequel)
+        lines += (f"  What to do: {words}" for words in advice)
+    return list(map(printable, lines))
+
+
+def describe_repeats(report: Report) -> list[str]:
+    """Return a line for each way in which steps were repeated and then succeeded."""
+    moved: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for step in report.steps:
+        if step.attempts and not step.failed and step.status != "stopped":
+            last = step.attempts[-1]
+            moved[last.cause or OTHER, last.sequel or "again"].append(
+                name_of(step.step, step.inputs)
+            )
+    return [
+        printable(
+            f"{plural(len(names), 'step')} {PHRASES.get(cause, 'failed')} ({cause}), and then "
+            f"succeeded {sequel}: {', '.join(names[:_EXAMPLES])}"
+            + (f" and {len(names) - _EXAMPLES} more." if len(names) > _EXAMPLES else ".")
+        )
+        for (cause, sequel), names in moved.items()
+    ]
+
+
+def name_of(step: str, inputs: Mapping[str, Any]) -> str:
+    """Return a step's name, with the inputs that tell it from the rest of its scatter."""
+    listed = ", ".join(f"{name}={value}" for name, value in inputs.items())
+    return f"{step} ({listed})" if listed else step
+
+
+def _facts(step: StepRecord, gpus: dict[tuple[str | None, str], GpuRecord]) -> str:
+    facts = [_ending(step)]
+    if step.attempts:
+        earlier = Counter(each.cause or OTHER for each in step.attempts)
+        facts.append(f"attempt {len(step.attempts) + 1}, after {' and '.join(earlier)}")
+    for uuid in step.uuids:
+        gpu = gpus.get((step.host, uuid)) or GpuRecord(uuid=uuid)
+        facts.append(label_of(gpu))
+    if step.job_id:
+        facts.append(f"job {step.job_id}{f' on {step.host}' if step.host else ''}")
+    if step.log:
+        facts.append(f"log {step.log}")
+    return "; ".join(facts)
+
+
+def label_of(gpu: GpuRecord) -> str:
+    """Return a GPU's index, UUID and size, as far as they are known."""
+    about = f"{gpu.uuid}, {gpu.memory_mib} MiB" if gpu.memory_mib else gpu.uuid
+    return f"GPU ({about})" if gpu.index is None else f"GPU {gpu.index} ({about})"
+
+
+def _ending(step: StepRecord) -> str:
+    if step.exit_code is None:
+        return "no exit code"
+    names = {-number.value: f" ({number.name})" for number in signal.Signals}
+    return f"exit code {step.exit_code}{names.get(step.exit_code, '')}"
+
+
+def _evidence(step: StepRecord) -> Iterator[str]:
+    if step.reason and step.reason not in map(str.strip, step.last_lines):
+        yield f"    {step.reason}"
+    yield from (f"    | {line}" for line in step.last_lines)

@@ -1,0 +1,127 @@
+"""A live view at the foot of the terminal.
+
+Steps write straight to the terminal, so a view that redraws by moving the cursor up would erase
+their lines. This one shrinks the terminal's scrolling region and draws below it.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cwl_cuda.base.log import duration, printable
+
+_INTERVAL = 0.25
+_SAVE, _RESTORE = "\x1b7", "\x1b8"
+_CLEAR = f"{_SAVE}\x1b[r{_RESTORE}\x1b[J"  # scroll the whole screen again, and erase the view
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The steps so far, and each GPU's label and holders."""
+
+    done: int
+    failed: int
+    running: int
+    waiting: int
+    seconds_left: float | None = None
+    at_least: bool = False  # some steps are not in that estimate
+    gpus: Sequence[tuple[str, str]] = ()
+
+    def phrases(self) -> list[str]:
+        """Return the counts, and the time left if there is an estimate."""
+        counts = (self.done, self.running, self.waiting, self.failed)
+        words = ("done", "running", "waiting", "failed")
+        phrases = [f"{count} {word}" for count, word in zip(counts, words, strict=True)]
+        if self.seconds_left:
+            phrases.append(
+                f"{'at least' if self.at_least else 'about'} {duration(self.seconds_left)} left"
+            )
+        return phrases
+
+
+def on_terminal() -> bool:
+    """Tell whether standard error is a terminal that this process may draw on."""
+    try:
+        fd = sys.stderr.fileno()
+    except (OSError, AttributeError, ValueError):  # a notebook's stream is not a file
+        return False
+    if not os.isatty(fd) or os.environ.get("TERM") == "dumb":
+        return False
+    try:
+        return os.tcgetpgrp(fd) == os.getpgrp()
+    except OSError:  # it is not the controlling terminal, so there is no foreground to respect
+        return True
+
+
+class LiveView:
+    """Draws Progress."""
+
+    def __init__(self) -> None:
+        self._drawn_at = 0.0
+        self._shape: tuple[int, int] | None = None  # the terminal's rows, and the view's
+
+    @property
+    def due(self) -> bool:
+        """Whether it is time to draw again."""
+        return time.monotonic() - self._drawn_at >= _INTERVAL
+
+    def draw(self, progress: Progress) -> None:
+        """Draw, leaving the cursor where it was."""
+        self._drawn_at = time.monotonic()
+        if not on_terminal():
+            return
+        size = os.get_terminal_size(sys.stderr.fileno())
+        columns, rows = size.columns or 80, size.lines or 24
+        lines = _render(progress, columns)[: rows // 2]
+        out = ""
+        if self._shape != (rows, len(lines)):
+            self._shape = (rows, len(lines))
+            make_room = "\x1bD" * len(lines) + f"\x1b[{len(lines)}A"
+            out = f"{_CLEAR}{make_room}{_SAVE}\x1b[1;{rows - len(lines)}r{_RESTORE}"
+        first = rows - len(lines) + 1
+        body = "".join(f"\x1b[{first + n};1H\x1b[2K{line}" for n, line in enumerate(lines))
+        _write(f"{out}{_SAVE}{body}{_RESTORE}")
+
+    def close(self) -> None:
+        """Give the whole terminal back."""
+        if self._shape:
+            _write(_CLEAR)
+        self._shape = None
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have hung up
+        os.write(sys.stderr.fileno(), text.encode(sys.stderr.encoding or "ascii", "replace"))
+
+
+def _render(progress: Progress, columns: int) -> list[str]:
+    # Here, since a run without a terminal need not pay for the imports.
+    from rich.console import Console
+    from rich.rule import Rule
+    from rich.table import Table
+    from rich.text import Text
+
+    title = Text(" · ".join(progress.phrases()))
+    title.highlight_regex("[1-9][0-9]* failed", "red")
+    across = max(1, min(len(progress.gpus), columns // 38))
+    grid = Table.grid(padding=(0, 1), expand=True)
+    for _ in range(across):
+        grid.add_column(no_wrap=True, style="bold")
+        grid.add_column(no_wrap=True, ratio=1)
+    cells = [
+        cell
+        for label, holders in progress.gpus
+        for cell in (
+            Text(printable(label)),
+            Text(printable(holders) or "idle", style="green" if holders else "dim"),
+        )
+    ]
+    for start in range(0, len(cells), 2 * across):
+        grid.add_row(*cells[start : start + 2 * across])
+    console = Console(stderr=True, width=columns - 1)
+    with console.capture() as captured:
+        console.print(Rule(title, style="dim"), grid)
+    return captured.get().splitlines()

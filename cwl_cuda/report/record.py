@@ -1,0 +1,184 @@
+"""The run report, written and read."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+import msgspec
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import check_version, read_text, write_atomically
+from cwl_cuda.base.log import duration, plural
+from cwl_cuda.base.values import MIB, Count, Figure
+from cwl_cuda.usage.sampler import Usage
+
+VERSION = 1
+_MAX_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuRecord:
+    """A GPU that the run had."""
+
+    uuid: str
+    index: Count | None = None
+    name: str | None = None
+    memory_mib: Count | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    host: str | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptRecord:
+    """One try of a step. Times are seconds since 1970."""
+
+    status: str  # success, permanentFail, temporaryFail, cached or stopped
+    uuids: Sequence[str] = ()
+    cpus: str | None = None
+    host: str | None = None
+    shared: bool = False
+    queued: Figure | None = None
+    started: Figure | None = None
+    ended: Figure | None = None
+    wait_seconds: Figure | None = None
+    run_seconds: Figure | None = None
+    usage: Usage | None = None
+    job_id: str | None = None
+    exit_code: Count | None = None
+    # The rest is for a failure.
+    cause: str | None = None
+    reason: str | None = None  # the line of output, or the message, that tells of it
+    log: str | None = None
+    last_lines: Sequence[str] = ()
+    sequel: str | None = None  # how it was repeated; or if it was not, what to do
+
+    @property
+    def failed(self) -> bool:
+        """Whether it failed. One that was stopped did not."""
+        return self.status.endswith("Fail")
+
+    @property
+    def held_seconds(self) -> float:
+        """How long it held GPUs, times their number."""
+        return (self.run_seconds or 0) * len(self.uuids)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord(AttemptRecord):
+    """One step, by its last attempt."""
+
+    step: str
+    tool: str | None = None  # the same for all the steps of a scatter
+    inputs: dict[str, str | int | float | bool | None] = field(
+        default_factory=dict
+    )  # those that it was scattered over
+    gpu_count_min: Count | None = None  # of a range that took all that it could
+    attempts: Sequence[AttemptRecord] = ()  # the earlier ones
+
+    def tries(self) -> list[StepRecord]:
+        """Return each attempt as if it were a step, the last one last."""
+        earlier = (
+            StepRecord(step=f"{self.step} (attempt {n})", tool=self.tool or self.step, **vars(each))
+            for n, each in enumerate(self.attempts, 1)
+        )
+        return [*earlier, self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharingRecord:
+    """What --steps-per-gpu auto decided for a tool."""
+
+    tool: str
+    steps_per_gpu: Count
+    reason: str
+
+    def describe(self) -> str:
+        """Return it as a sentence."""
+        how = "each step has a GPU to itself"
+        if self.steps_per_gpu > 1:
+            how = f"up to {self.steps_per_gpu} steps share a GPU"
+        return f"Sharing for {self.tool}: {how}, as {self.reason}."
+
+
+@dataclass(kw_only=True)
+class Report:
+    """One run."""
+
+    status: str | None = None  # success, permanentFail, temporaryFail or interrupted
+    workflow: str | None = None
+    simulated: bool = False
+    started: Figure | None = None
+    ended: Figure | None = None
+    gpus: list[GpuRecord] = field(default_factory=list)
+    steps: list[StepRecord] = field(default_factory=list)
+    sharing: list[SharingRecord] = field(default_factory=list)
+
+    def tries(self) -> list[StepRecord]:
+        """Return every attempt of every step."""
+        return [each for step in self.steps for each in step.tries()]
+
+    def write(self, path: str) -> None:
+        """Save the report."""
+        write_atomically(path, json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n")
+
+    def summary(self) -> str:
+        """Return the totals in a sentence."""
+        steps = [step for step in self.tries() if step.uuids]
+        count = sum(any(each.uuids for each in step.tries()) for step in self.steps)
+        parts = [
+            f"{plural(count, 'GPU step')} held "
+            f"{plural(len({(s.host, uuid) for s in steps for uuid in s.uuids}), 'GPU')} "
+            f"for {sum(step.held_seconds for step in steps):.1f} GPU-seconds"
+        ]
+        if waits := [step.wait_seconds for step in steps if step.wait_seconds is not None]:
+            parts.append(f"longest wait {duration(max(waits))}")
+        used = [(step, step.usage) for step in steps if step.usage]
+        if peaks := [u.peak_memory_mib for _, u in used if u.peak_memory_mib is not None]:
+            parts.append(f"peak memory {max(peaks)} MiB")
+        loads = [
+            (s.held_seconds, u.mean_utilization) for s, u in used if u.mean_utilization is not None
+        ]
+        if seconds := sum(weight for weight, _ in loads):
+            parts.append(f"mean utilisation {sum(w * load for w, load in loads) / seconds:.0f}%")
+        # Steps that share a card each see the whole card's energy, which cannot be added up.
+        joules = [u.energy_joules for s, u in used if u.energy_joules is not None and not s.shared]
+        if joules and len(joules) == len(steps):
+            parts.append(f"energy {sum(joules) / 3600:.1f} Wh")
+        return "; ".join(parts) + (
+            " (simulated: usage is not measured)." if self.simulated else "."
+        )
+
+
+class _Outline(msgspec.Struct):
+    """What a report of any version has. Its steps are not read."""
+
+    version: int
+    steps: msgspec.Raw = msgspec.Raw()
+
+
+def read_report(path: str) -> Report:
+    """Load a report."""
+    remedy = "Give the whole file that --gpu-report wrote."
+    text = read_text(path, "run report", _MAX_BYTES).encode()
+    try:
+        outline = msgspec.json.decode(text, type=_Outline)
+        check_version(outline.version, VERSION, path, "run report")
+        if not outline.steps:
+            raise CwlCudaError(f"{path}: this is not a run report: it has no steps. {remedy}")
+        return msgspec.json.decode(text, type=Report)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("Object missing required field", "it lacks a key,")
+        raise CwlCudaError(f"{path}: this is not a run report: {problem}. {remedy}") from error
+    except (msgspec.DecodeError, RecursionError) as error:
+        offset = re.search(r"\(byte ([0-9]+)\)", str(error))
+        before = text[: int(offset[1])] if offset else text
+        line, last = before.count(b"\n") + 1, before[-40:].rpartition(b"\n")[2].strip()
+        raise CwlCudaError(
+            f"{path}:{line}: the run report is cut off, or is not JSON, after "
+            f"{last.decode(errors='replace')!r}. {remedy}"
+        ) from error

@@ -1,0 +1,78 @@
+"""Calling cwltool's own `main`, with our loader and an executor of ours."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+import argcomplete
+import cwltool.main
+import psutil
+from cwltool.context import LoadingContext
+from cwltool.executors import JobExecutor
+from schema_salad.exceptions import ValidationException
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import logging_to_stderr
+from cwl_cuda.base.words import attach_words
+from cwl_cuda.runner.cwl.documents.loading import loading_context
+from cwl_cuda.runner.cwl.documents.schemas import register_schemas
+from cwl_cuda.runner.cwl.shims.arguments import cwltool_parser
+
+
+def parse_arguments(
+    argv: list[str], extend: Callable[[argparse.ArgumentParser], None]
+) -> argparse.Namespace:
+    """Parse cwltool's options and those that `extend` adds, as cwltool's `main` would."""
+    parser = cwltool_parser(extend)
+
+    def short_error(message: str) -> None:
+        parser.exit(2, f"{parser.prog}: error: {message}\nSee --help.\n")
+
+    vars(parser)["error"] = short_error  # the usage that argparse prints first fills a screen
+    argcomplete.autocomplete(parser)
+    args = parser.parse_args(attach_words(os.environ.get("CWLTOOL_OPTIONS", "").split() + argv))
+    if args.record_container_id and not args.cidfile_dir:
+        args.cidfile_dir = os.getcwd()
+    return args
+
+
+def run_cwltool(
+    args: argparse.Namespace, argv: list[str], executor: JobExecutor, *, input_required: bool = True
+) -> int:
+    """Return cwltool's exit code."""
+    if not (
+        args.workflow or args.version or args.print_supported_versions or os.path.isfile("CWLFile")
+    ):
+        raise CwlCudaError("a CWL document is required, and none was given. See --help.")
+    args.enable_ext = True
+    with logging_to_stderr(args.debug):
+        loading = loading_context(LoadingContext(vars(args)))
+    # A shell's `2> >(gzip)` is a child too, and not the run's.
+    inherited = psutil.Process().children()
+    try:
+        return cwltool.main.run(
+            argsl=argv,
+            args=args,
+            executor=executor,
+            loadingContext=loading,
+            custom_schema_callback=register_schemas,
+            versionfunc=lambda: f"cwltool {version('cwltool')} with cwl-cuda {version('cwl-cuda')}",
+            input_required=input_required,
+            stderr=sys.stderr,
+        )
+    except ValidationException as error:  # a document that is not found gets past cwltool
+        raise CwlCudaError(f"{error}. Check the document's path.") from error
+    except (KeyboardInterrupt, SystemExit):
+        _end_children(inherited)
+        raise
+
+
+def _end_children(spared: list[psutil.Process]) -> None:
+    """End what is left once the steps have: cwltool's own, such as an image being pulled."""
+    for child in (child for child in psutil.Process().children() if child not in spared):
+        with contextlib.suppress(psutil.Error):
+            for process in (*child.children(recursive=True), child):
+                process.kill()

@@ -1,0 +1,170 @@
+"""Working out what a tool needs, with or without its inputs."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.errors import WorkflowException
+
+from cwl_cuda.backends.local.engine_facts import ask
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.base.values import MIB
+from cwl_cuda.request.blocks import UNKNOWN, Evaluate, build_request, is_expression
+from cwl_cuda.request.changes import apply_changes
+from cwl_cuda.request.dialects import Kind
+from cwl_cuda.request.model import POLICY_VARIABLE, GpuRequest, Need
+from cwl_cuda.runner.cwl.documents.declarations import cannot_honour
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+
+_EVALUATOR_LOG = logging.getLogger("cwl_utils")  # it logs a traceback before it raises
+_RESOURCES = {"cores": "cores_min", "ram": "ram_min", "tmpdir": "tmpdir", "outdir": "outdir"}
+
+
+class NeedEvaluator:
+    """The needs of one run's tools. Those without expressions are worked out once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._literal: dict[GpuTool, tuple[Need, bool]] = {}
+        self._image_mib = functools.cache(_image_mib)
+
+    def before_run(self, tool: GpuTool, context: RuntimeContext) -> Need:
+        """Return what the literal fields say."""
+        if tool not in self._literal:
+            asked: list[str] = []
+
+            def not_yet(expression: str) -> object:
+                asked.append(expression)
+                return UNKNOWN
+
+            builder = SimpleNamespace(do_eval=lambda expression: asked.append(expression))
+            need = self._need(tool, context, builder, not_yet)
+            unknown = _unknown_resources(tool) - {f"{key}_min" for key in tool.changes}
+            least: dict[str, Any] = {name: int(name == "cores_min") for name in unknown}
+            self._literal[tool] = (
+                replace(need, **least, unknown=need.unknown | unknown),
+                bool(asked),
+            )
+        return self._literal[tool][0]
+
+    def with_inputs(self, tool: GpuTool, job_order: Any, context: RuntimeContext) -> Need:
+        """Return the whole need."""
+        need = self.before_run(tool, context)
+        if not self._literal[tool][1]:
+            return need
+        builder = tool.builder(job_order, context)
+
+        def evaluate(expression: str) -> Any:
+            _EVALUATOR_LOG.disabled = not context.debug
+            try:
+                return builder.do_eval(expression)
+            except WorkflowException as error:
+                raise ValueError(str(error)) from error
+            finally:
+                _EVALUATOR_LOG.disabled = False
+
+        return self._need(tool, context, builder, evaluate)
+
+    def _need(
+        self, tool: GpuTool, context: RuntimeContext, builder: Any, evaluate: Evaluate
+    ) -> Need:
+        asked = tool.requested(builder, context)
+        builder.resources = {
+            key: tool.changes.get(key, asked[f"{key}Min"]) for key in ("cores", "ram")
+        }
+        request, unknown = self._request(tool, context, evaluate)
+        docker = tool.get_requirement("DockerRequirement")[0] if context.use_container else None
+        image = (
+            docker
+            and self._settings.instance_types
+            and (docker.get("dockerImageId") or docker.get("dockerPull"))
+        )
+        declared = tool.get_requirement("ResourceRequirement")[0] or {}
+        limit = (tool.get_requirement("ToolTimeLimit")[0] or {}).get("timelimit")
+        if is_expression(limit):
+            limit = _time_limit(evaluate, limit)
+        need = Need(
+            cores_min=asked["coresMin"],
+            cores_max=asked["coresMax"],
+            ram_min=math.ceil(asked["ramMin"]),
+            ram_max=math.ceil(asked["ramMax"]),
+            tmpdir=math.ceil(asked["tmpdirMin"]),
+            outdir=math.ceil(asked["outdirMin"]),
+            image_mib=self._image_mib(str(image), tool.container_engine) if image else 0,
+            gpu=request,
+            time_limit=limit if isinstance(limit, int) and limit > 0 else None,
+            ram_declared=any(declared.get(key) is not None for key in ("ramMin", "ramMax")),
+            unknown=unknown,
+        )
+        return apply_changes(need, tool.changes)
+
+    def _request(
+        self, tool: GpuTool, context: RuntimeContext, evaluate: Callable[[str], Any]
+    ) -> tuple[GpuRequest | None, frozenset[str]]:
+        cuda, foreign = tool.block(Kind.CUDA), tool.block(Kind.FOREIGN)
+        if cuda is None:
+            if foreign and self._settings.require_gpus:
+                raise CwlCudaError(cannot_honour(foreign, foreign.content["class"]))
+            return None, frozenset()
+        request, unknown = build_request(cuda, tool.block(Kind.PLACEMENT), evaluate)
+        policy = request.policy or _policy_variable(tool, context, evaluate)
+        required = request.required or self._settings.require_gpus
+        return replace(request, policy=policy, required=required), unknown
+
+
+def _time_limit(evaluate: Evaluate, expression: Any) -> Any:
+    try:
+        return evaluate(expression)
+    except ValueError:  # it may need more of `runtime`; cwltool evaluates it again for the job
+        return None
+
+
+def _policy_variable(tool: GpuTool, context: RuntimeContext, evaluate: Evaluate) -> str | None:
+    """Return the policy that the step's environment names."""
+    variables: Any = (tool.get_requirement("EnvVarRequirement")[0] or {}).get("envDef", ())
+    for variable in reversed(variables):
+        if variable["envName"] == POLICY_VARIABLE:
+            written = variable["envValue"]
+            try:
+                value = evaluate(written) if is_expression(written) else written
+            except ValueError as error:
+                raise CwlCudaError(f"{POLICY_VARIABLE}: {error}") from error
+            return value.strip() or None if isinstance(value, str) else None
+    preserved = context.preserve_entire_environment or POLICY_VARIABLE in (
+        context.preserve_environment or ()
+    )
+    return os.environ.get(POLICY_VARIABLE) if preserved else None
+
+
+def _unknown_resources(tool: GpuTool) -> frozenset[str]:
+    asked = tool.get_requirement("ResourceRequirement")[0] or {}
+    return frozenset(
+        field
+        for name, field in _RESOURCES.items()
+        if is_expression(asked.get(f"{name}Min") or asked.get(f"{name}Max"))
+    )
+
+
+def _image_mib(image: str, engine: str) -> int:
+    """Return an image's size if it is at hand, as a file or in the engine; else 0."""
+    if os.path.isfile(image):
+        return math.ceil(os.path.getsize(image) / MIB)
+    try:
+        size = (
+            ""
+            if engine == "singularity"
+            else ask(engine, "image", "inspect", "--format={{.Size}}", "--", image)
+        )
+    except CwlCudaError:
+        return 0
+    return math.ceil(int(size) / MIB) if re.fullmatch("[0-9]+", size) else 0

@@ -1,0 +1,82 @@
+"""An executor that runs nothing, and notes what each step would need."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.executors import NoopJobExecutor
+from cwltool.process import Process, shortname
+
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.request.model import Need
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.errors import as_workflow_errors
+from cwl_cuda.runner.cwl.needs import NeedEvaluator
+from cwl_cuda.runner.cwl.overrides import change_steps, count_warning, sighting_warning
+from cwl_cuda.runner.cwl.survey import (
+    adopt_job_requirements,
+    leaf_processes,
+    warn_of_idle_placements,
+)
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    """A step, and its need; None for one that runs inside the runner, such as an expression."""
+
+    name: str
+    need: Need | None
+    conditional: bool
+    changes: Mapping[str, str]  # by --for-step and the site file
+    warnings: Sequence[str]
+
+
+class Planner(NoopJobExecutor):
+    """Fills `steps`."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.steps: list[PlannedStep] | None = None
+        self._settings = settings
+        self._needs = NeedEvaluator(settings)
+
+    def execute(
+        self,
+        process: Process,
+        job_order_object: Any,
+        runtime_context: RuntimeContext,
+        logger: logging.Logger | None = None,
+    ) -> tuple[Any, str]:
+        """Survey the process."""
+        with as_workflow_errors():
+            job_order = adopt_job_requirements(process, job_order_object)
+            changes = change_steps(process, self._settings)
+            warn_of_idle_placements(process)
+            self.steps = []
+            for leaf in leaf_processes(process, job_order):
+                need, warnings = None, []
+                if isinstance(leaf.process, GpuTool):
+                    need = self._needs.before_run(leaf.process, runtime_context)
+                    if leaf.process is process and _has_its_inputs(process, job_order):
+                        need = self._needs.with_inputs(leaf.process, job_order, runtime_context)
+                    warnings = [
+                        count_warning(leaf.process, leaf.name, need, leaf.inputs or {}),
+                        sighting_warning(leaf.process, leaf.name, need),
+                    ]
+                own, said = changes.get(leaf.name, {}), list(filter(None, warnings))
+                self.steps.append(PlannedStep(leaf.name, need, leaf.conditional, own, said))
+        return None, "success"
+
+
+def _has_its_inputs(process: Process, job_order: Any) -> bool:
+    def is_optional(kind: Any) -> bool:
+        return "null" in (kind if isinstance(kind, list) else [kind])
+
+    return all(
+        job_order.get(shortname(port["id"])) is not None
+        or "default" in port
+        or is_optional(port["type"])
+        for port in process.tool["inputs"]
+    )

@@ -1,0 +1,90 @@
+"""cwltool's fetching of an image, apart from the job that it would do that in."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from cwltool.command_line_tool import CommandLineTool
+from cwltool.context import RuntimeContext
+from cwltool.errors import UnsupportedRequirement, WorkflowException
+
+from cwl_cuda.launch.engines import DETACHED
+from cwl_cuda.runner.cwl.shims.jobs import engine_of
+
+_BUILT_HERE = ("dockerFile", "dockerLoad", "dockerImport")
+_FIELDS = ("dockerImageId", "dockerPull", *_BUILT_HERE)
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """A tool's DockerRequirement."""
+
+    key: tuple[Any, ...]  # equal for tools with the same image
+    requirement: Any
+    required: bool
+    job_class: Any
+    context: RuntimeContext
+    on_node: bool  # the node's engine pulls it, and this host may have none
+    _found: list[str | None] = field(default_factory=list)  # what `fetch` has returned
+
+    @property
+    def engine(self) -> str:
+        """The engine that runs it."""
+        return engine_of(self.job_class)
+
+    @property
+    def name(self) -> str:
+        """Its name for Docker or Podman."""
+        return str(self.requirement.get("dockerImageId") or self.requirement.get("dockerPull"))
+
+    def fetch(self) -> str | None:
+        """Pull, build or find the image, and return its name for the engine."""
+        if self.on_node:
+            return self.name
+        context = self.context
+        self._found[:] = [
+            self._get(self.requirement, context.pull_image, context.force_docker_pull)
+        ]
+        return self._found[0]
+
+    def find_file(self) -> str:
+        """Return Apptainer's file or folder for the image. Raise OSError if there is none yet."""
+        if self._found:
+            return str(self._found[0])
+        without_recipe = {k: v for k, v in self.requirement.items() if k != "dockerFile"}
+        try:
+            return str(self._get(without_recipe, False, False))
+        except Exception as error:  # cwltool and the programs that it calls raise many kinds
+            raise FileNotFoundError(str(error)) from error
+
+    def _get(self, requirement: Any, pull: bool, force: bool) -> str | None:
+        context = self.context
+        job = self.job_class(None, {}, None, [], [], "image")
+        newer = [context.image_base_path] if hasattr(context, "image_base_path") else []
+        # On a copy: cwltool writes its findings into it, which would change the cache's keys.
+        found: str | None = job.get_from_requirements(
+            copy.deepcopy(requirement), pull, force, context.tmp_outdir_prefix, *newer
+        )
+        return found
+
+    def as_cwltool_would(self, error: BaseException) -> Exception:
+        """Return the error that cwltool raises, since its exit code depends on the kind."""
+        engine = "Singularity" if self.context.singularity else "Docker"
+        if self.required:
+            return UnsupportedRequirement(f"{engine} is required to run this tool: {error}")
+        return WorkflowException(
+            f"{engine} is not available for this tool; --no-container runs it without: {error}"
+        )
+
+
+def image_source(
+    tool: CommandLineTool, context: RuntimeContext, remote: bool
+) -> ImageSource | None:
+    """Return where the tool's image comes from; None if there is none for cwltool to fetch."""
+    job_class = CommandLineTool.make_job_runner(tool, context)  # which adds any default container
+    requirement, required = tool.get_requirement("DockerRequirement")
+    if requirement is None or (engine := engine_of(job_class)) in ("none", "udocker"):
+        return None
+    key = tuple(requirement.get(name) for name in _FIELDS)
+    on_node = remote and engine in DETACHED and any(key) and not requirement.keys() & _BUILT_HERE
+    return ImageSource(key, requirement, bool(required), job_class, context, on_node)

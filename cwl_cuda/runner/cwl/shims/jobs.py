@@ -1,0 +1,228 @@
+"""cwltool's jobs, with the one call that starts a process sent to a back end.
+
+cwltool still stages files, builds the engine's command line and collects outputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cwltool.job
+from cwltool import env_to_stdout, run_job
+from cwltool.context import RuntimeContext
+from cwltool.docker import DockerCommandLineJob, PodmanCommandLineJob
+from cwltool.job import JobBase
+from cwltool.secrets import SecretStore
+from cwltool.singularity import SingularityCommandLineJob
+from cwltool.udocker import UDockerCommandLineJob
+from cwltool.utils import visit_class
+
+from cwl_cuda.launch.command import Command
+
+ATTEMPT_VARIABLE = "CWL_CUDA_ATTEMPT"
+_ENGINES = (  # subclasses first
+    (UDockerCommandLineJob, "udocker"),
+    (PodmanCommandLineJob, "podman"),
+    (DockerCommandLineJob, "docker"),
+    (SingularityCommandLineJob, "apptainer"),
+)
+_plain_popen = cwltool.job._job_popen
+
+
+@dataclass(frozen=True)
+class _Route:
+    """Travels through `_execute` in the place of the monitor, to mark a job as ours."""
+
+    job: Any
+    engine_words: int
+    own_tmpdir: bool
+
+
+class _Facts:
+    """What the runner asks of any of its jobs. It is mixed into one of cwltool's job classes."""
+
+    builder: Any
+    pathmapper: Any
+    generatefiles: Any
+    inplace_update: bool
+    successCodes: Any
+    temporaryFailCodes: Any
+    permanentFailCodes: Any
+
+    def updates_in_place(self) -> bool:
+        """Tell whether the command may change its inputs."""
+        listing = self.generatefiles["listing"]
+        return bool(self.inplace_update) and any(entry.get("writable") for entry in listing)
+
+    def is_success(self, code: int) -> bool:
+        """Tell whether the tool takes an exit code for a success."""
+        failures = (*self.temporaryFailCodes, *self.permanentFailCodes)
+        return code in self.successCodes or (code == 0 and code not in failures)
+
+    def downloads(self) -> dict[str, str]:
+        """Return the temporary file of each input that cwltool has downloaded, by its URL."""
+        return {
+            url: entry.resolved
+            for url, entry in self.pathmapper.items()
+            if url.startswith(("http://", "https://")) and entry.type.endswith("File")
+        }
+
+
+class PreviewJob(_Facts, cwltool.job.CommandLineJob):
+    """A job that is only looked at. Its environment is what the tool itself asks for."""
+
+    def prepare_environment(self, runtimeContext: RuntimeContext, envVarReq: Any) -> None:
+        """Leave out the host's variables."""
+        self.environment = dict(envVarReq)
+
+
+class _Routed(_Facts):
+    """Sends the job's process to a back end."""
+
+    engine: str
+    run_command: Callable[[Command], int]
+    image: str | None = None  # fetched before the job was made
+    _cidfile: str | None = None
+    collect_outputs: Callable[..., Any]
+    environment: MutableMapping[str, str]
+    generatemapper: Any
+    outdir: str
+    tmpdir: str
+
+    def set_attempt(self, number: int) -> None:
+        """Tell the command which attempt it is, from the second."""
+        self.environment.pop(ATTEMPT_VARIABLE, None)
+        if number > 1:
+            self.environment[ATTEMPT_VARIABLE] = str(number)
+
+    def host_paths(self) -> dict[str, str]:
+        """Map the paths of the job's folders and inputs, as the tool sees them, to the host's."""
+        inputs = {
+            entry.target: entry.resolved
+            for _, entry in self.pathmapper.items()
+            if entry.staged and os.path.isabs(entry.resolved)
+        }
+        return inputs | {self.builder.tmpdir: self.tmpdir, self.builder.outdir: self.outdir}
+
+    def staged_secrets(self, store: SecretStore | None) -> list[str]:
+        """Return the files in the output folder into which cwltool has written a secret."""
+        literals: list[Any] = []
+        visit_class(self.generatefiles["listing"], ["File"], literals.append)
+        paths = []
+        for file in literals if store and self.generatemapper else ():
+            if store and store.has_secret(file.get("contents")):
+                target = self.generatemapper.mapper(file["location"]).target
+                if target.startswith(f"{self.builder.outdir}/"):
+                    paths.append(self.outdir + target.removeprefix(self.builder.outdir))
+        return list(filter(os.path.isfile, paths))
+
+    def fail_with(self, code: int) -> None:
+        """Make the job fail, whatever the tool's codes say. Its outputs are still collected."""
+        self.successCodes, self.temporaryFailCodes, self.permanentFailCodes = [], [], [code]
+
+    def inspect_outputs(self, check: Callable[[Any, set[str]], None]) -> None:
+        """Call `check` with the collected outputs, and the locations that were read for them.
+
+        If it raises WorkflowException, the job fails.
+        """
+        collect, make_access = self.collect_outputs, self.builder.make_fs_access
+        opened: set[str] = set()
+
+        def make_recording_access(basedir: str) -> Any:
+            access = make_access(basedir)
+            plain_open = access.open
+            access.open = lambda location, mode: opened.add(location) or plain_open(location, mode)  # type: ignore[func-returns-value]
+            return access
+
+        def collect_and_check(*args: Any) -> Any:
+            outputs = collect(*args)
+            check(outputs, opened)
+            return outputs
+
+        self.collect_outputs, self.builder.make_fs_access = collect_and_check, make_recording_access
+
+    def create_runtime(self, env: MutableMapping[str, str], context: RuntimeContext) -> Any:
+        # With a count in sight cwltool adds --gpus=N, which means GPUs 0 to N-1.
+        resources = self.builder.resources
+        self.builder.resources = {**resources, "cudaDeviceCount": 0}
+        try:
+            argv, cidfile = super().create_runtime(env, context)  # type: ignore[misc]
+        finally:
+            self.builder.resources = resources
+        self._cidfile = None if context.cidfile_dir else cidfile
+        if os.geteuid() == 0:  # root keeps its id anyway, and Podman 4.3 refuses the flag
+            argv = [arg for arg in argv if arg != "--userns=keep-id"]
+        return argv, cidfile
+
+    def get_from_requirements(self, requirement: Any, *args: Any) -> Any:
+        return self.image or super().get_from_requirements(requirement, *args)  # type: ignore[misc]
+
+    def _execute(
+        self, runtime: list[str], env: Any, context: RuntimeContext, _: Any = None
+    ) -> None:
+        route = _Route(self, len(runtime), not context.tmpdir)
+        super()._execute(runtime, env, context, route)  # type: ignore[misc]
+        if self._cidfile:  # as cwltool's monitor would have
+            Path(self._cidfile).unlink(missing_ok=True)
+
+
+@functools.cache
+def routed(plain: type[JobBase]) -> type[JobBase]:
+    """Return a subclass whose jobs call their `run_command` in place of starting a process."""
+    cwltool.job._job_popen = _popen  # other jobs pass straight through
+    return type(plain.__name__, (_Routed, plain), {"engine": engine_of(plain)})
+
+
+def engine_of(plain: type[JobBase]) -> str:
+    """Return the engine that one of cwltool's job classes uses."""
+    return next((name for kind, name in _ENGINES if issubclass(plain, kind)), "none")
+
+
+def _popen(commands: list[str], *args: Any, **given: Any) -> int:
+    route = given.get("monitor_function")
+    if not isinstance(route, _Route):
+        return _plain_popen(commands, *args, **given)
+    job, env = route.job, dict(given["env"])
+    tool_at = len(commands) - len(job.command_line)
+    engine_at = tool_at - route.engine_words
+    if job.engine != "none":
+        env = {name: value for name, value in env.items() if os.environ.get(name) != value}
+    script = given["job_script_contents"]
+    script_dir = given["make_job_dir"]() if script else None
+    try:
+        if script_dir:
+            _stage_script(script, script_dir)
+        shm = job.builder.get_requirement("http://commonwl.org/cwltool#ShmSize")[0]
+        command = Command(
+            mpi_argv=commands[:engine_at],
+            engine=job.engine,
+            engine_argv=commands[engine_at:tool_at],
+            argv=commands[tool_at:],
+            env=env,
+            cwd=given["cwd"],
+            stdin=given["stdin_path"],
+            stdout=given["stdout_path"] and os.path.abspath(given["stdout_path"]),
+            stderr=given["stderr_path"] and os.path.abspath(given["stderr_path"]),
+            time_limit=given["timelimit"],
+            shm_size=shm and str(shm["shmSize"]),
+            tmpdir=job.tmpdir if route.own_tmpdir else None,
+            script_dir=script_dir,
+        )
+        return int(job.run_command(command))
+    finally:
+        if script_dir:
+            shutil.rmtree(script_dir, ignore_errors=True)
+
+
+def _stage_script(script: str, folder: str) -> None:
+    """Lay out the wrapper through which SoftwareRequirement's resolvers set up a step."""
+    with open(os.path.join(folder, "run_job.bash"), "w", encoding="utf-8") as file:
+        file.write(script)
+    for module in (run_job, env_to_stdout):
+        shutil.copy(str(module.__file__), folder)

@@ -1,0 +1,105 @@
+"""Where each tool stands in its workflow, and the order in which its ready steps are admitted."""
+
+import graphlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cwltool.process import Process
+from cwltool.utils import aslist
+from cwltool.workflow import Workflow, WorkflowStep
+from schema_salad.ref_resolver import uri_file_path
+
+from cwl_cuda.runner.cwl.documents.tool import scattered_inputs
+from cwl_cuda.runner.tasks.task import Task
+from cwl_cuda.scheduling.order import SizeOrder
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A tool's place."""
+
+    depth: int = 0  # the longest chain of steps before it
+    feeds: bool = False  # whether the end of one of its steps can make another step ready
+
+
+class Stages:
+    """The places of one process's tools."""
+
+    def __init__(self, process: Process) -> None:
+        self._stages: dict[Process, Stage] = defaultdict(Stage)
+        self._sizes = SizeOrder()
+        self._walk(process, 0, feeds=False)
+
+    def of(self, task: Task) -> Stage:
+        """Return the place of the task's tool."""
+        return self._stages[task.tool]
+
+    def arrange(self, tasks: list[Task]) -> list[Task]:
+        """Return tasks that became ready together, in the order to admit them."""
+        places: dict[Process, list[int]] = defaultdict(list)
+        for place, task in enumerate(tasks):
+            if scattered_inputs(task.context):
+                places[task.tool].append(place)
+        arranged = list(tasks)
+        for tool, own in places.items():
+            order = self._sizes.arrange(tool, [_input_size(tasks[place]) for place in own])
+            for place, (taken, size) in zip(own, order, strict=True):
+                arranged[place] = tasks[own[taken]]
+                arranged[place].size = size
+        return sorted(arranged, key=lambda task: (not task.tool.asks_for_gpu, -self.of(task).depth))
+
+    def _walk(self, process: Process, depth: int, feeds: bool) -> int:
+        """Note the places of the tools in a process, and return the depth of what follows it."""
+        if not isinstance(process, Workflow):
+            self._stages[process] = Stage(depth, feeds)
+            return depth + 1
+        makers = {port["id"]: step for step in process.steps for port in step.tool["outputs"]}
+        before = {
+            step: {makers[s] for s in _sources(step) if s in makers} for step in process.steps
+        }
+        needed = set().union(*before.values())
+        ends: dict[WorkflowStep, int] = {}
+        for step in graphlib.TopologicalSorter(before).static_order():
+            start = max((ends[earlier] for earlier in before[step]), default=depth)
+            # What follows a scatter waits for all of it.
+            followed = (feeds or step in needed) and "scatter" not in step.tool
+            ends[step] = self._walk(step.embedded_tool, start, followed)
+        return max(ends.values(), default=depth)
+
+
+def _sources(step: WorkflowStep) -> Iterator[str]:
+    return (source for port in step.tool["inputs"] for source in aslist(port.get("source", [])))
+
+
+def _input_size(task: Task) -> int | None:
+    """Return the bytes in a task's input files, unless that does not tell it from the others."""
+    if None in _sizes(scattered_inputs(task.context)):
+        return None
+    known = [size for size in _sizes(task.job_order) if size is not None]
+    return sum(known) if known else None
+
+
+def _sizes(value: Any) -> Iterator[int | None]:
+    """Yield each file's size: None for a folder, a literal or a URL, which are not looked into."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _sizes(item)
+    elif isinstance(value, Mapping):
+        if value.get("class") in ("File", "Directory"):
+            yield _file_size(value)
+            yield from filter(None, _sizes(value.get("secondaryFiles")))
+        else:
+            yield from _sizes(list(value.values()))
+
+
+def _file_size(file: Mapping[str, Any]) -> int | None:
+    location = str(file.get("location"))
+    if file["class"] != "File" or not location.startswith("file://"):
+        return None
+    try:
+        return int(file.get("size") or os.path.getsize(uri_file_path(location)))
+    except (OSError, ValueError):
+        return None
