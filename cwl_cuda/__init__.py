@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from cwl_cuda.hardware.machine import Gpu, Machine
     from cwl_cuda.launch.command import Command
     from cwl_cuda.placement.place import Placement, place
+    from cwl_cuda.report.record import GpuRecord
     from cwl_cuda.request.model import GpuRequest, Need
-    from cwl_cuda.runner.documents.loading import loading_context
+    from cwl_cuda.runner.cwl.documents.loading import loading_context
     from cwl_cuda.runner.executor import GpuExecutor
-    from cwl_cuda.usage.report import GpuRecord
     from cwl_cuda.usage.sampler import Usage
 
 __all__ = [
@@ -58,8 +58,8 @@ _HOMES = {
     "placement.place": ("Placement", "place"),
     "request.model": ("GpuRequest", "Need"),
     "runner.executor": ("GpuExecutor",),
-    "runner.documents.loading": ("loading_context",),
-    "usage.report": ("GpuRecord",),
+    "runner.cwl.documents.loading": ("loading_context",),
+    "report.record": ("GpuRecord",),
     "usage.sampler": ("Usage",),
 }
 
@@ -68,7 +68,7 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             if module.startswith("runner."):
-                import_module(f"{__name__}.runner.shims.compat").require_supported()
+                import_module(f"{__name__}.runner.cwl.shims.compat").require_supported()
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

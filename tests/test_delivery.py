@@ -238,3 +238,25 @@ def test_a_stop_while_outputs_are_copied_leaves_each_whole_or_absent(spawn, numb
         sizes = [path.stat().st_size for path in Path(other_disk).iterdir()]
     assert result.code != 0 and len(sizes) < 8 and set(sizes) <= {size}
     assert [path.stat().st_size for path in Path(kept_folder(result)).glob("*/big-*")] == [size] * 8
+
+
+@pytest.mark.parametrize("glob", [["x.txt", "y.txt"], "*.txt"])
+def test_what_a_failed_element_wrote_is_kept_apart_and_replaces_no_result(cli, glob):
+    def process(bad):
+        script = f"echo half > x.txt; [ $1 != {bad} ] || exit 1; echo $1 | tee x.txt > y.txt"
+        return workflow(each=step(making(script, glob, "File[]"), "ABC"))
+
+    run(cli, process("-"))
+    whole = contents()
+    result = run(cli, process("B"), "--tmp-outdir-prefix", "tmp/")
+    assert len(whole) == 6 and contents() == whole and result.partial["each"][1] is None
+    assert contents(kept_folder(result))["each_2.failed/x.txt"] == "half"
+
+
+@MODES
+def test_a_link_into_the_steps_own_temporary_folders_leads_to_the_data(cli, mode):
+    script = 'mkdir d; echo data > $TMPDIR/t; ln -s $TMPDIR/t d/temporary; ln -s "$1" d/literal'
+    process = making(script, "d", "Directory")
+    process["inputs"]["n"]["default"] = {"class": "File", "basename": "in", "contents": "given"}
+    assert run(cli, process, *mode).code == 0
+    assert contents() == {"d/literal": "given", "d/temporary": "data"}

@@ -21,6 +21,7 @@ def bash(script, requirements=None, outputs=CALLS):
     "script",
     [
         "seq 1000 > >(perl -pe '$|=1; sleep 3 if $. == 101' > calls.txt)",
+        "(for n in 1 501; do sleep 1; seq $n $((n + 499)) >> calls.txt; done) > /dev/null &",
         "(seq 100; sleep 1; seq 101 1000) > calls.txt &",
         "seq 10 | tee >(while read n; do sleep 0.1; seq ${n}00 | tail -n 100 >> calls.txt; done)",
     ],

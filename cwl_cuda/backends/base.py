@@ -20,9 +20,9 @@ from cwl_cuda.base.log import plural
 from cwl_cuda.base.plugins import load_plugin
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
+from cwl_cuda.report.record import GpuRecord, SharingRecord
 from cwl_cuda.request.model import Need
 from cwl_cuda.scheduling.order import Rank
-from cwl_cuda.usage.report import GpuRecord, SharingRecord
 from cwl_cuda.usage.sampler import Usage
 
 STOPPED = "it was stopped, because the run is ending"

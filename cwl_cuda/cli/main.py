@@ -13,7 +13,7 @@ from importlib import import_module
 from cwl_cuda.base.errors import CwlCudaError, nearest, suggest
 from cwl_cuda.base.log import logging_to_stderr, safe_text
 from cwl_cuda.cli.options import add_options
-from cwl_cuda.runner.shims.compat import require_supported
+from cwl_cuda.runner.cwl.shims.compat import require_supported
 
 COMMANDS = {
     "devices": "Show the GPUs, their links and their CPUs.",

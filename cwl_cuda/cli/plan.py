@@ -23,8 +23,8 @@ from cwl_cuda.request.constraints import FORMATS, arvados_warnings, runtime_cons
 from cwl_cuda.request.instances import InstanceType
 from cwl_cuda.request.menu import load_menu
 from cwl_cuda.request.model import Need
-from cwl_cuda.runner.main import parse_arguments, run_cwltool
-from cwl_cuda.runner.planner import PlannedStep, Planner
+from cwl_cuda.runner.cwl.main import parse_arguments, run_cwltool
+from cwl_cuda.runner.cwl.planner import PlannedStep, Planner
 
 Assess = Callable[[Need], tuple[Fit, InstanceType | None]]
 _NO_BEARING = {

@@ -7,11 +7,11 @@ from cwl_cuda.base.files import write_atomically
 from cwl_cuda.base.log import printable
 from cwl_cuda.cli.options import command_parser
 from cwl_cuda.cli.output import print_table
-from cwl_cuda.usage import table
-from cwl_cuda.usage.best_change import all_advice
-from cwl_cuda.usage.failures import describe_failures, describe_repeats
-from cwl_cuda.usage.page import render_page
-from cwl_cuda.usage.report import read_report
+from cwl_cuda.report import table
+from cwl_cuda.report.best_change import all_advice
+from cwl_cuda.report.failures import describe_failures, describe_repeats
+from cwl_cuda.report.page import render_page
+from cwl_cuda.report.record import read_report
 
 
 def main(argv: list[str]) -> int:

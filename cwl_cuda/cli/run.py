@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from cwl_cuda.base.log import logging_to_stderr
 from cwl_cuda.cli.options import add_options, settings_of
+from cwl_cuda.runner.cwl.main import parse_arguments, run_cwltool
 from cwl_cuda.runner.executor import GpuExecutor
-from cwl_cuda.runner.main import parse_arguments, run_cwltool
 
 
 def main(argv: list[str], plain: Callable[[], int] | None = None) -> int:

@@ -28,11 +28,11 @@ from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.leases.handle import Handle
 from cwl_cuda.leases.store import LEASE_VARIABLE
 from cwl_cuda.placement.choose import load_policy
+from cwl_cuda.report.record import GpuRecord, SharingRecord
 from cwl_cuda.request.model import GpuRequest, Need
 from cwl_cuda.scheduling.lines import QueuedStep
 from cwl_cuda.usage import cuda
 from cwl_cuda.usage.lookout import Lookout
-from cwl_cuda.usage.report import GpuRecord, SharingRecord
 from cwl_cuda.usage.sampler import Meter, Sampler
 
 

@@ -21,8 +21,8 @@ from cwl_cuda.launch.engines import DETACHED
 from cwl_cuda.leases import folder
 from cwl_cuda.leases.store import LEASE_VARIABLE
 from cwl_cuda.placement.cpus import memory_nodes, why_unpinned
+from cwl_cuda.report.record import GpuRecord
 from cwl_cuda.request.model import GpuRequest
-from cwl_cuda.usage.report import GpuRecord
 
 
 class Binder:

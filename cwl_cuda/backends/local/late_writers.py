@@ -6,6 +6,7 @@ So the leftover processes are watched, and count as writers for as long as they 
 """
 
 import contextlib
+import itertools
 import os
 import stat
 import time
@@ -15,9 +16,10 @@ from pathlib import Path
 import psutil
 
 LONGEST_WAIT = 300.0  # seconds
-_TO_OPEN = 0.2  # seconds for a process that has only just started to open its file
+_TO_OPEN = 1.5  # seconds for a process to open a file. A loop may open it anew for each line.
 _IDLE = 5.0  # seconds without activity, after which a writer is taken for a daemon
 _IDLE_FILTER = 30.0  # the same for a writer that reads a pipe, which is seldom a daemon
+_MOST_WATCHED = 1000  # files of the folder
 _BUSY = 0.05  # of a core. A loop around `sleep` uses less.
 
 
@@ -25,12 +27,14 @@ class LateWriters:
     """Watches what a step has left behind. Call `are_active` a few times a second."""
 
     def __init__(self, find_processes: Callable[[], set[int]], folder: str) -> None:
-        self.files: set[str] = set()  # those that were open for writing at the last look
+        self.files: set[str] = set()  # those that are open for writing, or have just changed
         self._find_processes = find_processes
         self._folder = os.path.realpath(folder)
         self._active_at = self._second_began = time.monotonic()
         self._cpu_seconds: dict[int, float] = {}  # of each process, when this second began
         self._progress: object = None
+        self._versions = self._list()
+        self._changed_at: dict[str, float] = {}
 
     def are_active(self) -> bool:
         """Tell whether a file in the step's folder may still change."""
@@ -38,17 +42,24 @@ class LateWriters:
         for pid in self._find_processes():
             with contextlib.suppress(psutil.Error):
                 processes.append(psutil.Process(pid))
+        now, before, self._versions = time.monotonic(), self._versions, self._list()
+        self._changed_at |= {path: now for path, _ in self._versions.items() - before.items()}
         self.files = {path for process in processes for path in self._open_for_writing(process)}
+        self.files.update(path for path, then in self._changed_at.items() if now - then < _IDLE)
         filters = [process for process in processes if _reads_a_pipe(process)]
-        progress = [sorted(map(_size_and_time, self.files)), sum(map(_bytes_written, filters))]
-        now = time.monotonic()
-        if self._are_busy(processes, now) or progress != self._progress:
+        written = sum(map(_bytes_written, filters))
+        progress = [{path: _size_and_time(path) for path in self.files}, written]
+        if self._are_busy(processes, now) or (self.files and progress != self._progress):
             self._active_at, self._progress = now, progress
         if self.files and filters:
             patience = _IDLE_FILTER
         else:
             patience = _IDLE if self.files or filters else _TO_OPEN
         return bool(processes) and now - self._active_at < patience
+
+    def _list(self) -> dict[str, tuple[int, int]]:
+        paths = (f"{top}/{name}" for top, _, names in os.walk(self._folder) for name in names)
+        return {path: _size_and_time(path) for path in itertools.islice(paths, _MOST_WATCHED)}
 
     def _open_for_writing(self, process: psutil.Process) -> list[str]:
         try:

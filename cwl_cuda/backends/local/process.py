@@ -151,6 +151,8 @@ class StepProcess:
                 logger.info("[job %s] waits for a process that writes %s", name, min(writers.files))
             self._keep_lease()
             self._pause(stop, min(0.02 + waited / 10, _LOOK))
+        if writers.files and not (self._own_session or self._cut_off) and self.trace.members():
+            logger.warning("[job %s] left an idle process with %s open", name, min(writers.files))
         return None
 
     def _reason_to_end(self, stop: Stop, began: float) -> str | None:

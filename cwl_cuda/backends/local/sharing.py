@@ -8,9 +8,9 @@ from dataclasses import replace
 from cwl_cuda.backends.base import Outcome, Step
 from cwl_cuda.base.causes import GPU_MEMORY
 from cwl_cuda.base.log import Once, printable
+from cwl_cuda.report.record import SharingRecord
 from cwl_cuda.scheduling.estimates import REMEMBERED, Estimate, Measurement, estimate
 from cwl_cuda.scheduling.scheduler import Scheduler
-from cwl_cuda.usage.report import SharingRecord
 from cwl_cuda.usage.sampler import MIN_SAMPLES, Usage
 
 SIMULATED = (

@@ -24,10 +24,10 @@ from cwl_cuda.base.log import logger, plural
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.values import MIB
 from cwl_cuda.launch.command import Command
+from cwl_cuda.report.record import GpuRecord
 from cwl_cuda.request.instances import InstanceType
 from cwl_cuda.request.menu import load_menu
 from cwl_cuda.request.model import Need
-from cwl_cuda.usage.report import GpuRecord
 
 _LOOK = 0.1  # seconds between looks at a job's folder, at first
 _UNEXPLAINED = ("COMPLETED", "FAILED", GONE)  # states in which a result may still come

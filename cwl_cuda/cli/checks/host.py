@@ -22,7 +22,7 @@ from cwl_cuda.leases.folder import StateFolder
 from cwl_cuda.leases.outsiders import Outsiders
 from cwl_cuda.leases.store import Store
 from cwl_cuda.placement.cpus import why_unpinned
-from cwl_cuda.runner.shims.compat import require_supported
+from cwl_cuda.runner.cwl.shims.compat import require_supported
 from cwl_cuda.usage import cuda
 
 
