@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from cwltool.context import RuntimeContext
@@ -14,6 +13,7 @@ from cwltool.secrets import SecretStore
 from support import document, gpus, machine, step, tool, workflow, write
 
 import cwl_cuda
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.contents import Contents
 from cwl_cuda.runner.results.keying import KeyMaker
@@ -146,17 +146,14 @@ def key_of(facts, top, monkeypatch):
     monkeypatch.setenv("LANGUAGE", facts["preserved"])
     options = {"basedir": str(top), "secret_store": secrets, "preserve_environment": ["LANGUAGE"]}
     need = cwl_cuda.Need(gpu=cwl_cuda.GpuRequest())
-    task = SimpleNamespace(
-        tool=load_tool(document(process, name=top / "tool.cwl"), cwl_cuda.loading_context()),
-        job_order=inputs,
-        context=RuntimeContext(options),
-        step=cwl_cuda.Step(name="step", need=need, fit=cwl_cuda.Fit()),
-    )
+    loaded = load_tool(document(process, name=top / "tool.cwl"), cwl_cuda.loading_context())
+    call = ToolCall("step", loaded, inputs, None, RuntimeContext(options))
+    step = cwl_cuda.Step(name="step", need=need, fit=cwl_cuda.Fit())
     prologue = write(top / "prologue.sh", facts["prologue"])
     settings = cwl_cuda.Settings(engine_args=facts["engine_args"], slurm_prologue=prologue)
     checksums = Checksums(Notes([], lambda: top / "notes"), lambda: False)
     maker = KeyMaker(settings, Contents(checksums, lambda _: False), remote=True)
-    return maker.make(task, facts["gpus"]).key.digest
+    return maker.make(call, step, facts["gpus"]).key.digest
 
 
 @pytest.mark.parametrize("thing", CHOICES)

@@ -1,5 +1,7 @@
-import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
+
+from cwltool.context import RuntimeContext
 
 from cwl_cuda.runner.cwl import driver
 
@@ -10,14 +12,16 @@ def due_after_a_pass(monkeypatch, wall, cpu):
     clocks = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.cpu)
     monkeypatch.setattr(driver, "time", clocks)
 
-    def jobs():
+    def jobs(*_):
         clock.wall, clock.cpu = wall, cpu
         yield None
 
-    workflow = driver.WorkflowDriver(None, SimpleNamespace(lock=threading.Lock()), False, None)
-    workflow.begin(jobs())
+    process = Mock(tool={"id": "main"}, job=jobs)
+    workflow = driver.WorkflowDriver(
+        process, {}, None, RuntimeContext(), parallel=False, on_failure=None
+    )
     workflow.advance()
-    workflow.deliver(lambda *_: None, {}, "success")
+    workflow.end_call(Mock(), {}, "success", stopped=False)
     clock.wall += 1
     return workflow.is_due(urgent=False)
 

@@ -2,8 +2,10 @@
 
 import subprocess
 
+import pytest
 from support import document, gpus, machine, tool, until
 
+from cwl_cuda import LocalBackend, Outcome
 from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.tracker import Tracker
 from cwl_cuda.backends.stop import Stop
@@ -42,3 +44,12 @@ def test_a_bug_in_a_relay_ends_the_run_and_its_steps(cli, monkeypatch):
     monkeypatch.setattr(OutputTail, "add", lambda *_: 1 / 0)
     result = cli("--simulate", machine(), document(tool("yes >&2", gpus())))
     assert result.refused("division by zero")
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"), [(Outcome(failure=OSError("no route")), "no route"), (7, "not an Outcome")]
+)
+def test_a_plugins_odd_answer_fails_its_step(cli, monkeypatch, answer, words):
+    monkeypatch.setattr(LocalBackend, "run", lambda *_: answer)
+    result = cli("--simulate", machine(), document(tool(requirements=gpus())))
+    assert result.code == 1 and words in result.err and "Traceback" not in result.err

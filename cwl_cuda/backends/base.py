@@ -8,7 +8,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
@@ -60,12 +59,10 @@ class Grant:
     shared: bool = False
     ram_mib: int | None = None  # where a cluster decides that
 
-    def ending_now(self, **ending: Any) -> Outcome:
+    def ended_at(self, moment: float, **ending: Any) -> Outcome:
         """Return the outcome of a step that had this grant, and whose command gave no outcome."""
         facts: dict[str, Any] = {"host": self.host, "gpus": self.gpus, "shared": self.shared}
-        return Outcome(
-            started=self.since, ended=time.time(), ram_mib=self.ram_mib, **facts | ending
-        )
+        return Outcome(started=self.since, ended=moment, ram_mib=self.ram_mib, **facts | ending)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -136,6 +133,11 @@ class Backend(abc.ABC):
         self.max_running = 16  # steps, under --parallel
         self._queue: StepQueue[Step] = StepQueue()
         self._running: set[Step] = set()
+
+    @property
+    def ending(self) -> bool:
+        """Whether the run starts nothing more."""
+        return self.draining or self.stop.is_set()
 
     def open(self, folders: Sequence[str]) -> None:  # noqa: B027
         """Prepare to run steps that work in these folders, or raise CwlCudaError."""

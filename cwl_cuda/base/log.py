@@ -38,14 +38,17 @@ class Once:
     """Says each thing once, however many steps run into it."""
 
     def __init__(self) -> None:
-        self._said: set[Hashable] = set()
+        self._seen: dict[Hashable, object] = {}
 
     def say(self, message: str, key: Hashable = None, level: int = logging.WARNING) -> None:
         """Log the message unless it, or another with the same key, has been logged."""
-        key = message if key is None else key
-        if key not in self._said:
-            self._said.add(key)
+        if self.is_first(message if key is None else key):
             logger.log(level, "%s", message)
+
+    def is_first(self, key: Hashable) -> bool:
+        """Tell whether this key is new, and note that it no longer is."""
+        mark = object()  # `setdefault` is atomic, so two threads cannot both be first
+        return self._seen.setdefault(key, mark) is mark
 
 
 @contextlib.contextmanager

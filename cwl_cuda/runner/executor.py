@@ -13,6 +13,7 @@ from cwltool.errors import WorkflowException
 from cwltool.executors import JobExecutor, SingleJobExecutor
 from cwltool.loghandler import _logger
 from cwltool.process import Process
+from cwltool.workflow import Workflow
 
 from cwl_cuda.backends.base import load_backend
 from cwl_cuda.backends.stop import on_signals
@@ -21,7 +22,9 @@ from cwl_cuda.base.files import check_writable
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.runner.cwl.documents.loading import require_loaded_here
+from cwl_cuda.runner.cwl.documents.outputs import expected_outputs
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.driver import WorkflowDriver
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
 from cwl_cuda.runner.cwl.overrides import change_steps
@@ -32,11 +35,13 @@ from cwl_cuda.runner.cwl.survey import (
     warn_of_idle_placements,
 )
 from cwl_cuda.runner.cwl.workspace import open_workspace
+from cwl_cuda.runner.reporting.progress import ProgressDisplay
 from cwl_cuda.runner.reporting.reporter import Reporter
 from cwl_cuda.runner.results.cache import Cache
 from cwl_cuda.runner.results.handouts import Handouts
 from cwl_cuda.runner.results.outputs import RunOutputs
-from cwl_cuda.runner.tasks.loop import Dispatcher
+from cwl_cuda.runner.tasks.lifecycle import Run
+from cwl_cuda.runner.tasks.loop import MainLoop
 
 _LONG_LIST = 100
 
@@ -44,7 +49,7 @@ _LONG_LIST = 100
 class GpuExecutor(JobExecutor):
     """Runs a process that was loaded with `cwl_cuda.loading_context`.
 
-    `settings` defaults to the environment's and the leaf files'. `parallel` and `max_cores`
+    `settings` defaults to the environment's and the site files'. `parallel` and `max_cores`
     are --parallel and --parallel-max.
     """
 
@@ -78,7 +83,7 @@ class GpuExecutor(JobExecutor):
                 context, self._folders = workspace.context, workspace.roots
                 if context.validate_only:
                     return SingleJobExecutor().execute(process, job_order, context, logger)
-                self._outputs = RunOutputs(process, workspace)
+                self._outputs = RunOutputs(expected_outputs(process), workspace)
                 self._reporter = self._cache = None
                 self.output_dirs = set()
                 context = context.copy()
@@ -107,40 +112,55 @@ class GpuExecutor(JobExecutor):
             check_writable(settings.gpu_report, "run report")
         backend = load_backend(settings, parallel=self._parallel, max_cores=self._max_cores)
         needs = NeedEvaluator(settings)
-        self._reporter = reporter = Reporter(process, context, settings)
+        driver = WorkflowDriver(
+            process,
+            job_order_object,
+            self.output_callback,
+            context,
+            parallel=self._parallel,
+            on_failure=backend.drain,
+        )
+        lone = not isinstance(process, Workflow)
+        self._reporter = reporter = Reporter(driver.name, context, settings, lone=lone)
         if context.cachedir:
             tools = (leaf.process for leaf in leaf_processes(process))
             copies = any(isinstance(tool, GpuTool) and tool.may_change_inputs for tool in tools)
             handouts = Handouts(context.tmp_outdir_prefix, copies=copies)
             self._cache = Cache(context.cachedir, backend, handouts)
-        dispatcher = Dispatcher(backend, needs, reporter, self._cache, self._outputs.finished)
+        run = Run(
+            backend=backend,
+            driver=driver,
+            needs=needs,
+            cache=self._cache,
+            observer=reporter,
+            finished=self._outputs.finished,
+        )
+        loop = MainLoop(run, ProgressDisplay(backend, driver, reporter))
         if settings.simulate:
             logger.info("The GPUs are simulated (%s): steps run here, unbound.", settings.simulate)
-        with on_signals(dispatcher.interrupt):
+        with on_signals(loop.interrupt):
             try:
                 with contextlib.closing(backend):
                     check_before_run(process, job_order_object, needs, backend, context)
                     backend.cachedir = context.cachedir
                     backend.open([*self._folders, *filter(None, [context.cachedir])])
-                    dispatcher.run(process, job_order_object, self.output_callback, context)
+                    loop.run()
             except Exception:
-                if not dispatcher.signal:  # else it is only the noise of being interrupted
+                if not loop.signal:  # else it is only the noise of being interrupted
                     raise
             finally:
                 status = self.final_status[0] if self.final_status else "permanentFail"
                 try:
-                    reporter.close("interrupted" if dispatcher.signal else status, backend)
+                    reporter.close("interrupted" if loop.signal else status, backend)
                 except CwlCudaError as error:  # the outputs matter more than the report
                     logger.error("%s", error)
-        if dispatcher.signal:
-            _pass_on(dispatcher.signal)
-        self._deliver(dispatcher.error)
+        if loop.signal:
+            _pass_on(loop.signal)
+        self._deliver(loop.error)
 
     def _deliver(self, error: BaseException | None) -> None:
         """Deliver the outputs that there are, and only then raise any error of the run."""
         if self.final_output and (outputs := self.final_output[0]) is not None:
-            if self._cache:
-                self._cache.outlive_steps()
             checksums = self._cache.checksums if self._cache else None
             failed = self.final_status[0] != "success"
             self.final_output[0] = self._outputs.deliver(dict(outputs), failed, checksums)

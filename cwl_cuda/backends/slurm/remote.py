@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -143,7 +144,7 @@ def _check_prologue(path: str) -> None:
 def cut_short(folder: str, **ending: Any) -> Outcome:
     """Return the outcome of a step that sent none, with its grant if it had begun."""
     grant = stepfile.read_record(folder, Grant)
-    return grant.ending_now(**ending) if grant else Outcome(**ending)
+    return grant.ended_at(time.time(), **ending) if grant else Outcome(**ending)
 
 
 def _relay_output(step: Step, reader: spool.SpoolReader) -> None:

@@ -1,1 +1,13 @@
-"""To be described."""
+"""All that touches cwltool. The rest of the runner imports none of it directly.
+
+Before a run: `main` calls cwltool's own command line. `documents` loads the CWL files with our
+tool class. `survey` walks their steps, `needs` works out what each asks for, `overrides` applies
+--for-step, and `planner` does all that for `cwl-cuda plan`.
+
+During a run: `driver` draws each `call` of a tool out of cwltool's workflow, in the order that
+`stages` gives. `workspace` holds the temporary folders, and `held_log` delays cwltool's complaints
+about an attempt that may be retried.
+
+`objects` walks CWL values, `old_key` says what cwltool's cache key leaves out, and `shims` holds
+every use of cwltool's private parts.
+"""

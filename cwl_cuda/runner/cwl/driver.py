@@ -1,22 +1,28 @@
-"""Drawing tasks out of cwltool's workflow, and handing their results back to it."""
+"""Drawing tool calls out of cwltool's workflow, and handing their results back to it.
+
+cwltool's workflow is a generator. Each time it is advanced it visits its steps, and the tools of
+those that are ready call `receive_tool` here. Only the main thread touches the generator.
+"""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cwltool.command_line_tool import ExpressionJob
 from cwltool.context import RuntimeContext
 from cwltool.process import Process, shortname
 
+from cwl_cuda.base.log import logger
 from cwl_cuda.runner.cwl import held_log
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.shims.context import set_receiver
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback
 from cwl_cuda.runner.cwl.shims.provenance import Provenance
 from cwl_cuda.runner.cwl.stages import Stages
-from cwl_cuda.runner.tasks.task import Task
 
 # A pass over a waiting scatter costs as much as the scatter is long. While there is other work
 # to start, passes that find nothing get this share of a core.
@@ -24,108 +30,108 @@ _PASS_SHARE = 0.004
 
 
 class WorkflowDriver:
-    """Advances cwltool's generator of jobs. Only the main thread touches it."""
+    """Advances one workflow. `on_failure` is called when a failure should end the run."""
 
     def __init__(
-        self, stages: Stages, provenance: Provenance, parallel: bool, on_failure: Callable[[], None]
+        self,
+        process: Process,
+        job_order: Any,
+        on_end: Callback,
+        context: RuntimeContext,
+        *,
+        parallel: bool,
+        on_failure: Callable[[], None],
     ) -> None:
-        self.arrivals: deque[Task] = deque()
-        self.stale = True  # whether it may have more to give
-        self.ended = False
-        self.stages = stages
+        self.name = shortname(process.tool["id"])
+        self.keeps_going = context.on_error == "continue"
+        self.stages = Stages(process)
+        self.provenance = Provenance(process, job_order, context)
+        self.may_have_more = True  # whether a pass could find something
         self.expected: Counter[Process] = Counter()  # steps that are sure to come, by their tools
-        self._new: list[Task] = []
-        self._provenance = provenance
         self._parallel = parallel
-        self._on_failure = on_failure
-        self._jobs: Iterator[Any] = iter(())
+        self._on_end, self._on_failure = on_end, on_failure
+        self._new: list[ToolCall] = []
+        self._ended = self._has_failed = self._was_stuck = False
         self._failures: list[tuple[Callback, Any, str]] = []
         self._stopped: list[tuple[Callback, Any, str]] = []
         self._names: set[str] = set()
         self._counts: Counter[str] = Counter()
-        self._rested_at = 0.0
-
-    def begin(self, jobs: Iterator[Any]) -> None:
-        """Take the generator."""
-        self._jobs = jobs
+        self._next_pass = 0.0
+        set_receiver(context, self)
+        self._jobs = iter(process.job(job_order, self._end_workflow, context))
 
     def receive_tool(
         self, tool: GpuTool, job_order: Any, callback: Callback, context: RuntimeContext
     ) -> Iterable[Any]:
-        """Make a task of a tool and its inputs.
+        """Take a tool with its inputs, and return what the generator is to yield.
 
-        A scatter starts its pass again from the top after each thing that is yielded to it. So in
-        parallel nothing is, and one pass brings in the whole scatter.
+        A scatter starts its pass again from the top after each thing that it yields. So under
+        --parallel nothing is yielded, and one pass brings in the whole scatter.
         """
         name = stem = context.name or shortname(tool.tool.get("id", "job"))
         while name in self._names:  # cwltool's way counts up from 2 for every job
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem] + 1}"
         self._names.add(name)
-        task = Task(name, tool, job_order, callback, context)
-        self._new.append(task)
+        call = ToolCall(name, tool, job_order, callback, context)
+        self._new.append(call)
         self.expected[tool] = max(0, self.expected[tool] - 1)
-        return () if self._parallel else (task,)
+        return () if self._parallel else (call,)
 
     def receive_workflow(self, job: Any) -> Iterable[Any]:
-        """Take the start of a workflow."""
-        job.run(self._provenance.begin(job))
+        """Take the job that marks the start of a workflow."""
+        job.run(self.provenance.begin(job))
         plain = (step for step in job.workflow.steps if not step.tool.keys() & {"scatter", "when"})
         self.expected.update(step.embedded_tool for step in plain)
         return ()
 
     def is_due(self, urgent: bool) -> bool:
-        """Tell whether to advance now."""
-        return self.stale and (urgent or time.monotonic() >= self._rested_at)
+        """Tell whether to advance now. It is `urgent` when the run has nothing else to start."""
+        return self.may_have_more and (urgent or time.monotonic() >= self._next_pass)
 
-    def advance(self) -> None:
-        """Run the workflow until it yields something, or can do nothing more for now."""
+    def advance(self) -> list[ToolCall]:
+        """Run the workflow until it yields, and return the calls that have become ready."""
         began, cpu = time.monotonic(), time.thread_time()
-        try:
-            with self._provenance.lock:
-                job: Any = next(self._jobs, StopIteration)
-                if job is None or job is StopIteration:
-                    self.stale, self.ended = False, job is StopIteration
-                    wasted = (time.thread_time() - cpu) / (1 + len(self._new))
-                    self._rested_at = began + wasted / _PASS_SHARE
-                elif not isinstance(job, Task):
-                    self._run_here(job)
-        finally:
-            new, self._new = self._new, []
-            self.arrivals.extend(self.stages.arrange(new) if self._parallel else new)
+        with self.provenance.lock:
+            job: Any = next(self._jobs, StopIteration)
+            if job is None or job is StopIteration:
+                self.may_have_more, self._ended = False, job is StopIteration
+                wasted = (time.thread_time() - cpu) / (1 + len(self._new))
+                self._next_pass = began + wasted / _PASS_SHARE
+            elif not isinstance(job, ToolCall):
+                self._run_here(job)
+        new, self._new = self._new, []
+        return self.stages.arrange(new) if self._parallel else new
 
-    def _run_here(self, job: Any) -> None:
-        if isinstance(job, ExpressionJob) and (callback := job.output_callback):
-            job.output_callback = lambda out, status: self.deliver(callback, out, status)
-        job.run(self._provenance.begin(job))
+    def try_once_more(self) -> bool:
+        """When nothing is left to run, allow one more pass. Return False if that was done."""
+        if self._was_stuck and not (self._ended or self._has_failed):
+            logger.error("Workflow cannot make any more progress.")
+        self.may_have_more = not (self._ended or self._was_stuck)
+        self._was_stuck = True
+        return self.may_have_more
 
-    def hurry(self, task: Task, seconds: float) -> None:
-        """Advance sooner after a step of this length, if another may have been waiting for it.
+    def hurry(self, call: ToolCall, seconds: float) -> None:
+        """Bring the next pass forward, if another step may have been waiting for this one.
 
         The next step must be in the queue before its predecessor's cores are given to others.
+        `seconds` is how long the step ran, so that many short steps cannot cause many passes.
         """
-        if self.stages.of(task).feeds:
-            self._rested_at -= seconds
+        if self.stages.of(call).feeds:
+            self._next_pass -= seconds
 
-    def deliver(self, callback: Callback, outputs: Any, status: str, stopped: bool = False) -> None:
-        """Hand a result to the workflow. A failure is held back until all else has run.
-
-        Once it knows of a failure, cwltool's workflow gives up as soon as it has to wait, even
-        under --on-error continue.
-        """
-        self.stale = True
-        if status == "success":
-            with self._provenance.lock:
-                callback(outputs, status)
-        else:
-            (self._stopped if stopped else self._failures).append((callback, outputs, status))
-            self._on_failure()
+    def end_call(self, call: ToolCall, outputs: Any, status: str, *, stopped: bool) -> None:
+        """Take the result of a call."""
+        if status != "success" and not (outputs or (outputs == {} and call.context.toplevel)):
+            # Nulls, or the workflow would add an error for each missing output.
+            outputs = {shortname(port["id"]): None for port in call.tool.tool["outputs"]}
+        self._deliver(call.callback, outputs, status, stopped)
 
     def deliver_failures(self) -> bool:
-        """Hand over the failures, and tell whether there were any."""
+        """Hand the failures that were held back to the workflow. Return True if there were any."""
         stopped, self._stopped = self._stopped, []
         failures, self._failures = self._failures, []
-        with self._provenance.lock:
+        with self.provenance.lock:
             held_log.hold([])  # the workflow would call a stopped step a failed one
             try:
                 for callback, outputs, status in stopped:
@@ -134,13 +140,44 @@ class WorkflowDriver:
                 held_log.hold(None)
             for callback, outputs, status in failures:
                 callback(outputs, status)
-        self.stale |= bool(stopped or failures)
+        self.may_have_more |= bool(stopped or failures)
         return bool(stopped or failures)
 
     def wind_up(self) -> None:
         """Let a failed workflow give what outputs it has, and run nothing more."""
         self.deliver_failures()
-        with self._provenance.lock:
+        with self.provenance.lock:
             for job in self._jobs:
                 if job is None:
                     break
+
+    def _run_here(self, job: Any) -> None:
+        if isinstance(job, ExpressionJob) and (callback := job.output_callback):
+            job.output_callback = lambda out, status: self._deliver(callback, out, status)
+        job.run(self.provenance.begin(job))
+
+    def _deliver(
+        self, callback: Callback, outputs: Any, status: str, stopped: bool = False
+    ) -> None:
+        """Hand a result to the workflow. A failure is held back until all else has run.
+
+        Once it knows of a failure, cwltool's workflow gives up as soon as it has to wait, even
+        under --on-error continue.
+        """
+        self.may_have_more, self._was_stuck = True, False
+        if status == "success":
+            with self.provenance.lock:
+                callback(outputs, status)
+        else:
+            (self._stopped if stopped else self._failures).append((callback, outputs, status))
+            self._note_failure()
+
+    def _end_workflow(self, outputs: Any, status: str) -> None:
+        self._on_end(outputs, status)
+        if status != "success":
+            self._note_failure()
+
+    def _note_failure(self) -> None:
+        self._has_failed = True
+        if not self.keeps_going:
+            self._on_failure()

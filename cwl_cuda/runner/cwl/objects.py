@@ -1,10 +1,11 @@
 """Finding the File and Directory objects in a CWL value."""
 
+import hashlib
 import os
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from schema_salad.ref_resolver import uri_file_path
+from schema_salad.ref_resolver import file_uri, uri_file_path
 
 FileObject = MutableMapping[str, Any]  # a File or a Directory
 
@@ -25,6 +26,19 @@ def local_path(item: FileObject) -> str | None:
     if location.startswith("file://"):
         return uri_file_path(location)
     return location if os.path.isabs(location) else None
+
+
+def location_of(path: str) -> str:
+    """Return the location of a path on this host."""
+    return file_uri(path)
+
+
+def literal_checksum(item: FileObject) -> dict[str, Any]:
+    """Return the checksum and the size of a File literal; nothing for a URL."""
+    if "contents" not in item:
+        return {}
+    data = item["contents"].encode()
+    return {"checksum": f"sha1${hashlib.sha1(data).hexdigest()}", "size": len(data)}
 
 
 def file_objects(value: Any) -> Iterator[FileObject]:

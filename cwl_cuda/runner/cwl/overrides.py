@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cwltool.process import Process, shortname
+from cwltool.process import Process
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import make_folder, user_state
@@ -50,6 +50,7 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
         if isinstance(leaf.process, GpuTool):
             own = (c for c in (*settings.step_changes, *typed) if c.matches(leaf.name))
             written[leaf.name] = combine(own)
+            leaf.process.place = leaf.name
             leaf.process.changes = read_values(written[leaf.name])
     on_gpus = [
         ln.name for ln in leaves if isinstance(ln.process, GpuTool) and ln.process.asks_for_gpu
@@ -89,8 +90,7 @@ def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any
     command = json.dumps(parts, default=str)
     if "cudaDeviceCount" in command or need.unknown & {"count_min", "count_max"}:
         return None
-    for port in tool.tool["inputs"]:
-        key = shortname(port["id"])
+    for key, port in tool.input_ports.items():
         mention = re.compile(rf"inputs\W{{1,3}}{re.escape(key)}\b")
         reaches = "inputBinding" in port or mention.search(command)
         followed = block and mention.search(str(block.content.get("cudaDeviceCountMin")))

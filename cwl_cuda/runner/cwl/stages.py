@@ -12,8 +12,7 @@ from cwltool.utils import aslist
 from cwltool.workflow import Workflow, WorkflowStep
 from schema_salad.ref_resolver import uri_file_path
 
-from cwl_cuda.runner.cwl.documents.tool import scattered_inputs
-from cwl_cuda.runner.tasks.task import Task
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.scheduling.order import SizeOrder
 
 
@@ -33,23 +32,23 @@ class Stages:
         self._sizes = SizeOrder()
         self._walk(process, 0, feeds=False)
 
-    def of(self, task: Task) -> Stage:
-        """Return the place of the task's tool."""
-        return self._stages[task.tool]
+    def of(self, call: ToolCall) -> Stage:
+        """Return the place of the call's tool."""
+        return self._stages[call.tool]
 
-    def arrange(self, tasks: list[Task]) -> list[Task]:
-        """Return tasks that became ready together, in the order to admit them."""
+    def arrange(self, calls: list[ToolCall]) -> list[ToolCall]:
+        """Return calls that became ready together, in the order to admit them."""
         places: dict[Process, list[int]] = defaultdict(list)
-        for place, task in enumerate(tasks):
-            if scattered_inputs(task.context):
-                places[task.tool].append(place)
-        arranged = list(tasks)
+        for place, call in enumerate(calls):
+            if call.scattered_inputs:
+                places[call.tool].append(place)
+        arranged = list(calls)
         for tool, own in places.items():
-            order = self._sizes.arrange(tool, [_input_size(tasks[place]) for place in own])
+            order = self._sizes.arrange(tool, [_input_size(calls[place]) for place in own])
             for place, (taken, size) in zip(own, order, strict=True):
-                arranged[place] = tasks[own[taken]]
+                arranged[place] = calls[own[taken]]
                 arranged[place].size = size
-        return sorted(arranged, key=lambda task: (not task.tool.asks_for_gpu, -self.of(task).depth))
+        return sorted(arranged, key=lambda call: (not call.tool.asks_for_gpu, -self.of(call).depth))
 
     def _walk(self, process: Process, depth: int, feeds: bool) -> int:
         """Note the places of the tools in a process, and return the depth of what follows it."""
@@ -74,11 +73,11 @@ def _sources(step: WorkflowStep) -> Iterator[str]:
     return (source for port in step.tool["inputs"] for source in aslist(port.get("source", [])))
 
 
-def _input_size(task: Task) -> int | None:
-    """Return the bytes in a task's input files, unless that does not tell it from the others."""
-    if None in _sizes(scattered_inputs(task.context)):
+def _input_size(call: ToolCall) -> int | None:
+    """Return the bytes in a call's input files, unless that does not tell it from the others."""
+    if None in _sizes(call.scattered_inputs):
         return None
-    known = [size for size in _sizes(task.job_order) if size is not None]
+    known = [size for size in _sizes(call.job_order) if size is not None]
     return sum(known) if known else None
 
 

@@ -7,9 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any
 
 from cwltool.context import RuntimeContext
 from cwltool.stdfsaccess import StdFsAccess, abspath
+from cwltool.utils import get_listing
 
 from cwl_cuda.backends.stop import exit_on_signals, signals_deferred
 from cwl_cuda.base.files import remove_tree
@@ -47,6 +49,10 @@ class Workspace:
         self.outdir_prefix = prefixes[0]
         if context.make_fs_access is StdFsAccess:
             self.context.make_fs_access = _LoopSafeAccess
+
+    def add_listings(self, value: Any) -> None:
+        """Give every Directory in a value its whole listing."""
+        get_listing(self.context.make_fs_access(""), value)
 
     def remove(self) -> None:
         """Remove the roots, unless they are to be kept."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 
 from cwl_cuda.backends.base import Backend
@@ -12,13 +12,15 @@ from cwl_cuda.report.live import LiveView, Progress, on_terminal
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.driver import WorkflowDriver
 from cwl_cuda.runner.reporting.reporter import Reporter
-from cwl_cuda.runner.tasks.task import Attempt, Task
+from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
+from cwl_cuda.runner.tasks.task import Task
 
 _FIRST_GAP, _LONGEST_GAP = 2.0, 300.0  # seconds between lines of the log; the gap doubles
+_NOT_WAITING = {State.RUNNING, State.UNDECIDED}
 
 
 class ProgressDisplay:
-    """One run's."""
+    """Shows a run's progress: a live footer on a terminal, and occasional log lines elsewhere."""
 
     def __init__(self, backend: Backend, driver: WorkflowDriver, reporter: Reporter) -> None:
         self._backend = backend
@@ -34,14 +36,14 @@ class ProgressDisplay:
         """Whether it wants to draw several times a second."""
         return self._view is not None
 
-    def update(self, running: Collection[Attempt], waiting: Iterable[Task]) -> None:
+    def update(self, tasks: TaskTable[Task]) -> None:
         """Draw or log, if that is due."""
         if self._view and not self._view.due:
             return
         if self._view and (board := self._backend.board()):
-            self._view.draw(replace(self._progress(running, waiting), gpus=board))
+            self._view.draw(replace(self._progress(tasks), gpus=board))
         elif time.monotonic() >= self._log_at:
-            progress = self._progress(running, waiting)
+            progress = self._progress(tasks)
             counts = replace(progress, seconds_left=None, at_least=False)
             several = progress.done + progress.failed + progress.running + progress.waiting > 1
             if several and counts != self._logged:
@@ -55,7 +57,10 @@ class ProgressDisplay:
             self._view.close()
             self._view = None
 
-    def _progress(self, running: Collection[Attempt], waiting: Iterable[Task]) -> Progress:
+    def _progress(self, tasks: TaskTable[Task]) -> Progress:
+        running = [task.attempts[-1] for task in tasks[State.RUNNING]]
+        states = () if self._backend.ending else TRANSITIONS.keys() - _NOT_WAITING
+        waiting = (task for state in states for task in tasks[state])
         reporter, now = self._reporter, time.monotonic()
         to_come: Counter[Hashable] = Counter(task.tool for task in waiting)
         count = to_come.total()

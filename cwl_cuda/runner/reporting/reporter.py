@@ -6,11 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cwltool.context import RuntimeContext
-from cwltool.process import Process, shortname
-from cwltool.workflow import Workflow
-from schema_salad.ref_resolver import uri_file_path
-
 from cwl_cuda.backends.base import Backend, Outcome
 from cwl_cuda.base.causes import OTHER, PHRASES
 from cwl_cuda.base.log import logger, plural, printable, without_credentials
@@ -19,11 +14,11 @@ from cwl_cuda.report.advice import advise
 from cwl_cuda.report.best_change import best_change
 from cwl_cuda.report.failures import describe_failures, describe_repeats, name_of
 from cwl_cuda.report.record import AttemptRecord, GpuRecord, Report, StepRecord
-from cwl_cuda.runner.cwl.documents.tool import scattered_inputs
-from cwl_cuda.runner.cwl.survey import leaf_processes
-from cwl_cuda.runner.reporting.evidence import shorten
-from cwl_cuda.runner.tasks.output_tail import Secrets
-from cwl_cuda.runner.tasks.task import Attempt, Task
+from cwl_cuda.runner.cwl.objects import is_file_object, is_literal, local_path
+from cwl_cuda.runner.reporting.evidence import examine
+from cwl_cuda.runner.reporting.failure_logs import FailureLogs
+from cwl_cuda.runner.tasks.output_tail import Secrets, shorten
+from cwl_cuda.runner.tasks.task import Attempt, Evidence, Task
 from cwl_cuda.scheduling.forecast import Forecast
 
 _MOST_ADVICE = 5
@@ -33,31 +28,28 @@ _LONGEST_INPUT = 300
 class Reporter:
     """The report so far."""
 
-    def __init__(self, process: Process, context: RuntimeContext, settings: Settings) -> None:
-        name = shortname(process.tool["id"])
+    def __init__(self, name: str, context: Any, settings: Settings, *, lone: bool) -> None:
         self.report = Report(workflow=name, simulated=bool(settings.simulate), started=time.time())
-        self.secrets = Secrets(
-            context.secret_store.secrets.values() if context.secret_store else ()
-        )
+        self.secrets = Secrets(context.secret_store)
+        self._logs = FailureLogs(context.log_dir)
         self.forecast = Forecast()
         self.failed = 0
         self.finished = 0
         self._kept = 0  # finished steps whose results are in the cache
         self._cachedir = context.cachedir
         self._takes_most = settings.gpu_count == "max"
-        self._lone = not isinstance(process, Workflow)
-        self._tool_names = {leaf.process: leaf.name for leaf in leaf_processes(process)}
+        self._lone = lone  # whether the run is of one tool, and not of a workflow
         self._gpus: dict[GpuRecord, None] = {}
 
-    def tool_name(self, task: Task) -> str | None:
-        """Return the place in the workflow that the steps of a scatter share."""
-        return self._tool_names.get(task.tool)
+    def examine(self, attempt: Attempt) -> Evidence:
+        """Keep a failed attempt's output, and return its cause."""
+        return examine(attempt, self._logs, self.secrets)
 
-    def add(self, task: Task, status: str) -> None:
+    def task_ended(self, task: Task, status: str) -> None:
         """Record a step that has ended, or will never start."""
         self.failed += status.endswith("Fail")
         self.finished += status in ("success", "cached")
-        self._kept += status in ("success", "cached") and task.cacheable
+        self._kept += status in ("success", "cached") and task.is_cached
         facts = self._facts(task.attempts[-1]) if task.attempts else {"queued": task.queued}
         if status == "success":
             last = task.attempts[-1]
@@ -72,7 +64,7 @@ class Reporter:
             StepRecord(
                 step=task.name,
                 status=status,
-                tool=self.tool_name(task),
+                tool=task.tool.place,
                 inputs=self._inputs(task),
                 attempts=[
                     replace(AttemptRecord(status=each.status, **self._facts(each)), last_lines=())
@@ -83,7 +75,9 @@ class Reporter:
         )
 
     def _facts(self, attempt: Attempt) -> dict[str, Any]:
-        outcome = attempt.idle_grant or attempt.outcome or Outcome()
+        outcome, grant = attempt.outcome or Outcome(), attempt.step.grant
+        if grant and attempt.released and not outcome.started:  # it held GPUs, but never began
+            outcome = grant.ended_at(attempt.released)
         started, ended = outcome.started, outcome.ended
         self._gpus.update(dict.fromkeys(outcome.gpus))
         return {
@@ -105,7 +99,7 @@ class Reporter:
         }
 
     def _inputs(self, task: Task) -> dict[str, Any]:
-        return {name: self._brief(value) for name, value in scattered_inputs(task.context).items()}
+        return {name: self._brief(value) for name, value in task.call.scattered_inputs.items()}
 
     def _brief(self, value: Any) -> Any:
         """Return an input as a number, or as text of bounded length. A file goes by its path."""
@@ -116,7 +110,7 @@ class Reporter:
         text = self.secrets.hide_in(_as_text(value))
         return text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]}..."
 
-    def announce_failure(self, attempt: Attempt) -> None:
+    def attempt_failed(self, attempt: Attempt) -> None:
         """Say at once that an attempt has failed, and where its output is."""
         if evidence := attempt.evidence:
             name = name_of(f"[job {attempt.task.name}]", self._inputs(attempt.task))
@@ -150,6 +144,7 @@ class Reporter:
     def close(self, status: str, backend: Backend) -> None:
         """Log the summary, and write the report if one is wanted."""
         report = self.report
+        self._logs.close()
         report.status, report.ended = status, time.time()
         report.gpus = list(dict.fromkeys([*backend.gpus(), *self._gpus]))
         report.sharing = backend.sharing()
@@ -165,13 +160,11 @@ class Reporter:
 
 
 def _as_text(value: Any) -> str:
+    if is_file_object(value):
+        name = value.get("basename", "") if is_literal(value) else value["location"]
+        return local_path(value) or _as_text(name)
     if isinstance(value, Mapping):
-        if value.get("class") not in ("File", "Directory"):
-            return f"{{{', '.join(f'{key}: {_as_text(item)}' for key, item in value.items())}}}"
-        location = str(value.get("location", "_:"))
-        if location.startswith("file://"):
-            return uri_file_path(location)
-        return _as_text(value.get("basename", "") if location.startswith("_:") else location)
+        return f"{{{', '.join(f'{key}: {_as_text(item)}' for key, item in value.items())}}}"
     if isinstance(value, list):
         return f"[{', '.join(map(_as_text, value[:_LONGEST_INPUT]))}]"
     return without_credentials(str(value))

@@ -7,9 +7,11 @@ The cache, from the bottom up:
   facts between runs.
 - `manifest` describes one stored result, and checks its files.
 - `store` is the layout on disk, with its locks. `upkeep` lists and prunes it.
-- `old_entries` finds results of plain cwltool and of earlier releases that can be trusted.
-- `cache` is what a run uses. It puts these parts together.
+- `keying` gathers a step's job and contents for its key, and `image_ids` identifies its image.
+- `cache` holds what a run's steps share of all this.
+- `reuse` checks a stored result and collects its outputs, with `links` and `handouts`.
+- `lookup` is one step's use of the cache, from the search to the saved result.
 
-Delivery: `names` gives each output a name of its own, `delivery` puts it there, and `kept` saves
-the finished steps of a run that did not reach its end. `objects` walks CWL values for all of them.
+Delivery: `outputs` is in charge. `names` gives each output a name of its own, `delivery` puts it
+there, and `kept` saves the finished steps of a run that did not reach its end.
 """

@@ -56,7 +56,7 @@ class Contents:
     """Reads the inputs of one run. Any thread may call it."""
 
     def __init__(self, checksums: Checksums, is_result: Callable[[str], bool]) -> None:
-        self._checksums = checksums
+        self.checksums = checksums
         self._is_result = is_result  # a folder in the cache has all its checksums already
         self._large: dict[str, Content] = {}
         self._listing: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -103,7 +103,7 @@ class Contents:
         if entry.status is None:
             return entry.kind
         try:
-            return self._checksums.of(entry.path)
+            return self.checksums.of(entry.path)
         except PermissionError:  # a container that runs as root may still read it
             return stamp_of(entry.path, entry.status)
 
@@ -116,7 +116,7 @@ class Contents:
             for entry in _list(folder, names[folder]):
                 if (count := count + 1) > _MOST_ENTRIES:
                     raise UncacheableError(f"{root} holds more than {_MOST_ENTRIES:,} files")
-                if self._checksums.is_stopping():
+                if self.checksums.is_stopping():
                     raise StoppedError
                 if entry.kind == "folder" and entry.path in names:
                     yield entry._replace(kind=f"the same as /{names[entry.path]}")

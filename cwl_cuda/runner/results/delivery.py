@@ -6,7 +6,6 @@ system allows that.
 """
 
 import contextlib
-import hashlib
 import itertools
 import os
 import secrets
@@ -15,12 +14,17 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from schema_salad.ref_resolver import file_uri
-
 from cwl_cuda.backends.stop import signals_deferred
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import logger, plural
-from cwl_cuda.runner.cwl.objects import FileObject, container_of, is_literal, local_path
+from cwl_cuda.runner.cwl.objects import (
+    FileObject,
+    container_of,
+    is_literal,
+    literal_checksum,
+    local_path,
+    location_of,
+)
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.manifest import walk
 from cwl_cuda.runner.results.names import Named, Namer
@@ -89,9 +93,8 @@ class Delivery:
             if path:
                 item["checksum"] = self._checksums.of(os.path.realpath(path))
                 item["size"] = os.path.getsize(path)
-            elif "contents" in item:
-                data = item["contents"].encode()
-                item["checksum"], item["size"] = f"sha1${hashlib.sha1(data).hexdigest()}", len(data)
+            else:
+                item.update(literal_checksum(item))
 
     def _prepare(self, each: Named) -> tuple[str, list[tuple[str, str]], bool] | None:
         """Make a draft of an output, unless it is in its place already.
@@ -216,7 +219,7 @@ def _listing(folder: str) -> Iterator[FileObject]:
         path = os.path.join(folder, name)
         if os.path.isdir(path) or os.path.isfile(path):  # not a broken link, a pipe or a socket
             kind = "Directory" if os.path.isdir(path) else "File"
-            yield {"class": kind, "location": file_uri(path), "basename": name}
+            yield {"class": kind, "location": location_of(path), "basename": name}
 
 
 def _entries(folder: FileObject) -> list[Named]:
@@ -231,7 +234,7 @@ def _entries(folder: FileObject) -> list[Named]:
 def _relocate(item: FileObject, path: str) -> None:
     for entry in _entries(item) if item["class"] == "Directory" else ():
         _relocate(entry.item, os.path.join(path, entry.name))
-    item["location"] = file_uri(path)
+    item["location"] = location_of(path)
     item.pop("contents", None)
 
 

@@ -1,4 +1,4 @@
-"""Gathering what a task's key is made from: its evaluated job, and the contents of its files."""
+"""Gathering what a step's key is made from: its evaluated job, and the contents of its files."""
 
 import functools
 import hashlib
@@ -8,15 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cwltool.context import RuntimeContext
-from cwltool.process import shortname
-
+from cwl_cuda.backends.base import Step
 from cwl_cuda.base.settings import Settings
+from cwl_cuda.runner.cwl.call import ToolCall, resources_of
 from cwl_cuda.runner.cwl.objects import container_of, file_objects, is_literal, local_path
 from cwl_cuda.runner.cwl.overrides import engine_args_of
 from cwl_cuda.runner.results.contents import Content, Contents, UncacheableError
 from cwl_cuda.runner.results.key import Job, Key, make_key
-from cwl_cuda.runner.tasks.task import Task, resources_of
 
 _OUTDIR = "/cwl-cuda/outdir"
 _IMAGE_FIELDS = (
@@ -36,9 +34,11 @@ _SESSION_VARIABLE = re.compile(
 
 @dataclass(frozen=True)
 class Keyed:
-    """A task's key for one number of GPUs, with what it was made from."""
+    """A step's key for one number of GPUs, with what it was made from."""
 
     key: Key
+    call: ToolCall
+    resources: dict[str, int | float]
     job: Job
     contents: Mapping[str, Content]  # by location
     paths: Mapping[str, str]  # by location, for those that lie on this host
@@ -54,7 +54,7 @@ class Keyed:
 
 
 class KeyMaker:
-    """Makes the keys of one run's tasks. Any thread may call it."""
+    """Makes the keys of one run's steps. Any thread may call it."""
 
     def __init__(self, settings: Settings, contents: Contents, *, remote: bool) -> None:
         self._settings = settings
@@ -62,20 +62,34 @@ class KeyMaker:
         prologue = remote and settings.slurm_prologue
         self._prologue = prologue and {"class": "File", "location": os.path.abspath(prologue)}
 
-    def make(self, task: Task, count: int, other: Keyed | None = None) -> Keyed:
-        """Return the key for so many GPUs. `other` is the same task's key for another number."""
-        gpus = count if task.step.need.gpu else None
-        if other and not task.tool.may_read_gpu_count:
+    def make(self, call: ToolCall, step: Step, count: int, other: Keyed | None = None) -> Keyed:
+        """Return the key for so many GPUs. `other` is the same step's key for another number."""
+        gpus = count if step.need.gpu else None
+        resources = resources_of(step, count)
+        if other and not call.tool.may_read_gpu_count:
             job, contents, paths = replace(other.job, gpus=gpus), other.contents, other.paths
         else:
-            resources = resources_of(task.step, count)
-            preview = task.tool.preview(task.job_order, task.context, resources, _OUTDIR)
+            preview = call.tool.preview(call.job_order, call.context, resources, _OUTDIR)
             if preview.updates_in_place():
                 raise UncacheableError("it updates its inputs in place")
-            job = self._describe(task, preview, gpus)
+            job = self._describe(call, preview, gpus)
             contents, paths = self._read(job, preview.downloads())
         digests = {location: content.digest for location, content in contents.items()}
-        return Keyed(make_key(job, digests, _secrets(task.context)), job, contents, paths)
+        key = make_key(job, digests, _secrets(call.context))
+        return Keyed(key, call, resources, job, contents, paths)
+
+    def old_key(self, keyed: Keyed) -> str | None:
+        """Return cwltool's own key for the same job, if cwltool could have cached it."""
+
+        def checksum(location: str) -> str:
+            # Files in a folder's listing are in that key only by their sizes and times.
+            path = keyed.paths.get(location)
+            if path is None or keyed.contents[location].is_large:
+                return "sha1$hash"
+            return self._contents.checksums.of(os.path.realpath(path))
+
+        call = keyed.call
+        return call.tool.old_cache_key(call.job_order, call.context, keyed.resources, checksum)
 
     def changed_input(self, keyed: Keyed, downloads: Mapping[str, str]) -> str | None:
         """Return an input that has changed since the key was made. `downloads` are the job's."""
@@ -94,13 +108,12 @@ class KeyMaker:
                 return path or location
         return None
 
-    def _describe(self, task: Task, preview: Any, gpus: int | None) -> Job:
-        tool, context = task.tool, task.context
+    def _describe(self, call: ToolCall, preview: Any, gpus: int | None) -> Job:
+        tool, context = call.tool, call.context
         docker = tool.get_requirement("DockerRequirement")[0] if context.use_container else None
         software = tool.get_requirement("SoftwareRequirement")[0] or {}
-        names = [shortname(port["id"]) for port in tool.tool["inputs"]]
         return Job(
-            inputs={name: preview.joborder.get(name) for name in names},
+            inputs={name: preview.joborder.get(name) for name in tool.input_ports},
             command=list(map(str, preview.command_line)),
             environment=_preserved_variables(context) | preview.environment,
             staged=sorted(
@@ -149,14 +162,14 @@ class KeyMaker:
         return contents, paths
 
 
-def _preserved_variables(context: RuntimeContext) -> dict[str, str]:
+def _preserved_variables(context: Any) -> dict[str, str]:
     names = set(context.preserve_environment or ())
     if context.preserve_entire_environment:
         names.update(name for name in os.environ if not _SESSION_VARIABLE.fullmatch(name))
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
-def _secrets(context: RuntimeContext) -> dict[str, str]:
+def _secrets(context: Any) -> dict[str, str]:
     secrets = context.secret_store.secrets if context.secret_store else {}
     return {placeholder: _slow_digest(value) for placeholder, value in secrets.items()}
 

@@ -6,12 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cwltool.process import Process, shortname
-from cwltool.utils import get_listing
-
 from cwl_cuda.backends.stop import signals_deferred
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.runner.cwl.documents.outputs import Missing, expected_of
+from cwl_cuda.runner.cwl.documents.outputs import Expected, Missing
 from cwl_cuda.runner.cwl.objects import (
     container_of,
     file_objects,
@@ -28,9 +25,9 @@ from cwl_cuda.runner.results.notes import Notes
 class RunOutputs:
     """Collects one run's finished steps, and sees that none of their outputs is lost."""
 
-    def __init__(self, process: Process, workspace: Workspace) -> None:
+    def __init__(self, expected: Mapping[str, Expected], workspace: Workspace) -> None:
         self.finished: list[Finished] = []
-        self._process = process
+        self._expected = expected
         self._workspace = workspace
         self.outdir = workspace.context.outdir and os.path.abspath(workspace.context.outdir)
         self._cachedir = workspace.context.cachedir and os.path.realpath(workspace.context.cachedir)
@@ -46,7 +43,7 @@ class RunOutputs:
         context, outputs = self._workspace.context, _unshared(outputs)
         if context.move_outputs == "leave":
             self._workspace.keep = True
-            get_listing(context.make_fs_access(""), outputs)
+            self._workspace.add_listings(outputs)
             self._delivered = paths_in(outputs)
         elif self.outdir:
             try:
@@ -55,9 +52,8 @@ class RunOutputs:
                 raise CwlCudaError(
                     f"the outputs could not be moved to {self.outdir}: {error}"
                 ) from error
-        picks = {shortname(p["id"]): p.get("pickValue") for p in self._process.tool["outputs"]}
         return {
-            port: without_missing(value, drop=picks.get(port) == "all_non_null")
+            port: without_missing(value, drop=self._expected.get(port, Expected()).drops_nulls)
             for port, value in outputs.items()
         }
 
@@ -102,7 +98,7 @@ class RunOutputs:
         named = name_outputs(
             outputs,
             Namer(self._names_in_use(outdir), identify),
-            {port: expected_of(self._process, port) for port in outputs if failed},
+            self._expected if failed else {},
             lambda item: makers.get(item["location"], {}),
         )
         delivery = Delivery(

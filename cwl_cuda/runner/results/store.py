@@ -14,6 +14,7 @@ later result, and a result never changes under a run that uses it.
 
 import contextlib
 import fcntl
+import hashlib
 import itertools
 import os
 import re
@@ -32,7 +33,10 @@ _NAME = re.compile(r"([0-9a-f]{12})(\.json)?")
 
 
 class BusyError(Exception):
-    """Another process has a lock that is needed. Try again soon."""
+    """The result is being made elsewhere, or a lock is taken. Try again later."""
+
+    def __init__(self, key: str | None = None) -> None:
+        self.key = key  # given if a step of this same run is making it
 
 
 class Entry(NamedTuple):
@@ -71,6 +75,31 @@ def list_names(folder: Path | str) -> list[str]:
         return os.listdir(folder)
     except OSError:
         return []
+
+
+def has_old_entries(root: str) -> bool:
+    """Tell whether a cache has entries in cwltool's own layout: `KEY/` beside `KEY.status`."""
+    return any(name.endswith(".status") for name in list_names(root))
+
+
+def find_old_entry(
+    root: str, key: str, gpus: int | None, simulated: bool
+) -> tuple[str, float] | None:
+    """Return the folder of the successful entry under cwltool's key, and when it was made."""
+    if gpus is not None:  # release 0d69b59 added the number of GPUs
+        salted = f"{key} {gpus}{' simulated' if simulated and gpus else ''}"
+        key = hashlib.sha256(salted.encode()).hexdigest()[:32]
+    # An entry whose runner was killed was marked, and made again in `2/KEY`, then `3/KEY`.
+    for place in itertools.count(1):
+        folder = os.path.join(root, str(place) if place > 1 else "", key)
+        try:
+            with open(f"{folder}.status", "rb") as file:
+                status, made = file.read(20), os.fstat(file.fileno()).st_mtime
+        except OSError:
+            return None
+        if status != b"abandoned":
+            break
+    return (folder, made) if status == b"success" and os.path.isdir(folder) else None
 
 
 def find_runs(areas: list[Path]) -> list[Path]:

@@ -1,1 +1,14 @@
-"""To be described."""
+"""Taking each of a workflow's steps from "ready" to "ended".
+
+A *task* is one step of the run: a tool with its inputs. It has one or more *attempts*. Read the
+modules in this order:
+
+- `states` lists the states of a task, and the moves between them.
+- `task` holds the data of a task and of an attempt.
+- `lifecycle` makes every move, each in answer to one event. It runs in the main thread.
+- `loop` is the main thread. It waits for events, and passes them to the lifecycle.
+- `workers` runs slow work in other threads: cache searches, image pulls and attempts.
+- `execution` is one attempt, in its own thread. `verdicts` finds failures behind an exit code 0,
+  and `output_tail` keeps the end of a step's output.
+- `retries` decides what follows a failed attempt. `images` fetches each image once.
+"""

@@ -1,71 +1,55 @@
 """Pulling or building each image once, before any of its steps takes a lease."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import NamedTuple
 
-from cwl_cuda.base.background import in_background
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.shims.images import ImageSource, image_source
 from cwl_cuda.runner.tasks.task import Task
+from cwl_cuda.runner.tasks.workers import Workers
 
-
-class _Fetch(NamedTuple):
-    image: Future[str | None]
-    tasks: list[Task]
+OnFetched = Callable[[ImageSource, list[Task], BaseException | None], None]
 
 
 class Images:
-    """One run's images, and the tasks that wait for them. A fetch that failed is not remembered."""
+    """One run's images. A fetch that failed is not remembered, so a later task tries again."""
 
-    def __init__(self, remote: bool) -> None:
+    def __init__(self, workers: Workers, on_fetched: OnFetched, *, remote: bool) -> None:
+        self._workers = workers
+        self._on_fetched = on_fetched
         self._remote = remote
         self._sources: dict[GpuTool, ImageSource | None] = {}
-        self._fetches: dict[Hashable, _Fetch] = {}
-        self._images: dict[Hashable, str | None] = {}
+        self._waiting: dict[Hashable, list[Task]] = {}
+        self._names: dict[Hashable, str | None] = {}
 
-    @property
-    def busy(self) -> bool:
-        """Whether any task waits."""
-        return bool(self._fetches)
+    def source_of(self, call: ToolCall) -> ImageSource | None:
+        """Return where a call's image comes from, if it has one."""
+        tool, context = call.tool, call.context
+        if tool not in self._sources:
+            if tool.get_requirement("DockerRequirement")[0] or context.default_container:
+                tool.builder(call.job_order, context)  # cwltool reports bad inputs first
+            self._sources[tool] = image_source(tool, context, self._remote)
+        return self._sources[tool]
 
-    @property
-    def tasks(self) -> list[Task]:
-        """The tasks that wait."""
-        return [task for fetch in self._fetches.values() for task in fetch.tasks]
+    def is_missing(self, call: ToolCall) -> bool:
+        """Tell whether a call has an image that is not here yet."""
+        return bool(call.image and call.image.key not in self._names)
 
-    def source_of(self, task: Task) -> ImageSource | None:
-        """Return where the task's image comes from, if it has one."""
-        if task.tool not in self._sources:
-            _check_inputs(task)
-            self._sources[task.tool] = image_source(task.tool, task.context, self._remote)
-        return self._sources[task.tool]
+    def name_for_engine(self, call: ToolCall) -> str | None:
+        """Return the name or the file that the engine is to be given."""
+        return self._names.get(call.image.key) if call.image else None
 
-    def holds(self, task: Task) -> bool:
-        """Keep a task whose image is not at hand, and tell whether it was kept."""
-        if (source := task.image) is None or source.key in self._images:
-            return False
-        if source.key not in self._fetches:
-            self._fetches[source.key] = _Fetch(in_background(source.fetch), [])
-        self._fetches[source.key].tasks.append(task)
-        return True
+    def fetch_for(self, task: Task) -> None:
+        """Fetch a task's image, unless that is under way. `on_fetched` is called afterwards."""
+        source = task.call.image
+        assert source
 
-    def image_of(self, task: Task) -> str | None:
-        """Return what the engine is to be given, if that was fetched here."""
-        return self._images.get(task.image.key) if task.image else None
+        def end(future: Future[str | None]) -> None:
+            if not future.exception():
+                self._names[source.key] = future.result()
+            self._on_fetched(source, self._waiting.pop(source.key), future.exception())
 
-    def collect(self) -> Iterator[tuple[Task, Exception | None]]:
-        """Yield the tasks whose wait is over, each with the error if it was in vain."""
-        for key, fetch in [pair for pair in self._fetches.items() if pair[1].image.done()]:
-            del self._fetches[key]
-            if not (error := fetch.image.exception()):
-                self._images[key] = fetch.image.result()
-            for task in fetch.tasks:
-                source = self._sources[task.tool]
-                yield task, source.as_cwltool_would(error) if source and error else None
-
-
-def _check_inputs(task: Task) -> None:
-    """Raise what is wrong with the inputs before anything about the image, as cwltool does."""
-    if task.tool.get_requirement("DockerRequirement")[0] or task.context.default_container:
-        task.tool.builder(task.job_order, task.context)
+        if source.key not in self._waiting:
+            self._workers.submit(source.fetch, end)
+        self._waiting.setdefault(source.key, []).append(task)

@@ -5,13 +5,14 @@ import re
 import stat
 import threading
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cwl_cuda.base.log import without_credentials
 from cwl_cuda.base.values import MIB
 
 KEPT = MIB
 _LINES, _WIDTH = 10, 300
+_LONGEST_REASON = 500
 _HIDDEN = b"(secret)"
 _SHORTEST_PART = 8  # of a secret's lines that are hidden by themselves
 
@@ -67,8 +68,8 @@ def read_end(path: str, limit: int = KEPT) -> Stream:
 class Secrets:
     """Hides the values that cwltool:Secrets names."""
 
-    def __init__(self, values: Iterable[str]) -> None:
-        whole = {value.strip() for value in values} - {""}
+    def __init__(self, store: Any) -> None:
+        whole = {value.strip() for value in (store.secrets.values() if store else ())} - {""}
         lines = {line.strip() for value in whole for line in value.splitlines()}
         parts = whole | {line for line in lines if len(line) >= _SHORTEST_PART}
         self._parts = sorted((part.encode() for part in parts), key=len, reverse=True)
@@ -101,3 +102,9 @@ def last_lines(text: str) -> list[str]:
     lines = [line.rstrip() for line in text.splitlines() if line.strip()][-_LINES:]
     lines = [without_credentials(line) for line in lines]
     return [line if len(line) <= _WIDTH else f"...{line[-_WIDTH:]}" for line in lines]
+
+
+def shorten(reason: str) -> str:
+    """Return a message as one line of bounded length."""
+    line = " ".join(reason.split())
+    return line if len(line) <= _LONGEST_REASON else f"{line[:_LONGEST_REASON]}..."

@@ -35,7 +35,7 @@ class Retries:
         settings, hint = self._backend.settings, memory_retry_of(task.tool)
         retries = task.tool.changes.get("retries", settings.retries)
         asked = retries is not None or settings.retry_on or hint
-        if task.in_place:
+        if any(attempt.in_place for attempt in task.attempts):
             return Rules(retries=0, why_none="It updates its inputs in place, so it runs once.")
         if retries is None and (reason := _why_final(task)):
             return Rules(retries=0, why_none=f"{reason} It is repeated only with --retries.")

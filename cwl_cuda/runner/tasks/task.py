@@ -1,53 +1,61 @@
-"""A task, which is a tool with its inputs, and the attempts to run it."""
+"""A task, which is one step of the run, and the attempts to run it."""
 
 from __future__ import annotations
 
 import logging
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-from cwltool.context import RuntimeContext
+from typing import Any, Protocol
 
 from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
-from cwl_cuda.runner.cwl.shims.deferred_tool import Callback, Resources
-from cwl_cuda.runner.cwl.shims.images import ImageSource
-from cwl_cuda.runner.cwl.workspace import Folders
+from cwl_cuda.runner.results.lookup import Lookup
+from cwl_cuda.runner.results.reuse import Hit
 from cwl_cuda.runner.tasks.output_tail import OutputTail
+from cwl_cuda.runner.tasks.states import State
 
 
 @dataclass(eq=False)
 class Task:
-    """One result that the workflow waits for.
+    """A call of a tool, and how far it has come.
 
-    Until an attempt starts a task has no folders and no open files, so a huge scatter costs little.
+    Until an attempt starts, a task has no folders or open files. So a huge scatter costs little.
     """
 
-    name: str
-    tool: GpuTool
-    job_order: Any
-    callback: Callback
-    context: RuntimeContext
+    call: ToolCall
+    state: State = State.NEW
     queued: float = field(default_factory=time.time)
     attempts: list[Attempt] = field(default_factory=list)
-    size: float = math.inf  # of its input files, as far as the order of its scatter goes
-    image: ImageSource | None = None
-    cacheable: bool = False  # whether its result is looked for in the cache, and saved there
-    in_place: bool = False  # whether it updates its inputs, so that it cannot be repeated
+    lookup: Lookup | None = None  # its way into the cache, if it has one
+    wake_at: float = 0  # when a PAUSED or DUPLICATE task goes on, on the monotonic clock
     problem: str | None = None  # why it could not be run
+
+    @property
+    def name(self) -> str:
+        """Its name in the log and the report."""
+        return self.call.name
+
+    @property
+    def tool(self) -> GpuTool:
+        """Its tool, which all the tasks of a scatter share."""
+        return self.call.tool
 
     @property
     def step(self) -> Step:
         """What the first attempt asked for, which is what the document asks for."""
         return self.attempts[0].step
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether a result of this task is, or will be, in the cache."""
+        return bool(self.lookup and self.lookup.is_cacheable)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """What tells of a failed attempt."""
+    """What is known of why an attempt failed."""
 
     cause: str
     reason: str | None = None
@@ -57,34 +65,31 @@ class Evidence:
 
 @dataclass(eq=False)
 class Attempt:
-    """One try of a task, with its grant, its folders and its outcome.
-
-    cwltool's job is made when the GPUs are granted, since its command line may hold their number.
-    """
+    """One try of a task. While it runs, its worker thread fills it in."""
 
     task: Task
-    step: Step  # as the back end has it: the need, and the number of GPUs that it granted
+    step: Step  # as the back end has it: the need, and the number of GPUs that it was given
     queued: float
     began: float = 0  # when the back end had it ready, on the monotonic clock
-    folders: Folders | None = None
-    own_folder: str | None = None  # its output folder, unless that is in the cache
-    command_succeeded: bool = False
-    job: Any = None
-    context: RuntimeContext | None = None  # the job's
     in_backend: bool = False  # whether it has, or may have, a process
+    in_place: bool = False  # whether it updates its inputs, so that it cannot be repeated
+    folder: str | None = None  # its output folder
+    folder_is_cached: bool = False
+    tail: OutputTail | None = None  # the end of the output that the tool does not capture
+    captured: tuple[str | None, str | None] = (None, None)  # the files for stdout and stderr
     outcome: Outcome | None = None  # how its command ended, and on which GPUs and CPUs
-    idle_grant: Outcome | None = None  # the GPUs that it held, if its command never began
-    cache_error: Exception | None = None  # why its result could not be saved
+    command_succeeded: bool = False
+    hit: Hit | None = None  # a result that appeared in the cache, so that nothing was run
     outputs: Any = None
     status: str = "permanentFail"  # cwltool's verdict
     error: BaseException | None = None  # what the job raised
-    tail: OutputTail | None = None  # the end of the output that the tool does not capture
-    captured: tuple[str | None, str | None] = (None, None)  # the files of that which it does
+    cache_error: Exception | None = None  # why its result could not be saved
     held_log: list[logging.LogRecord] = field(default_factory=list)
     evidence: Evidence | None = None
     advice: str | None = None  # a remedy that its output points to
-    excused: bool = False  # its failure uses up no retry
-    sequel: str | None = None  # how it was repeated; or if it was not, what the user can do
+    excused: bool = False  # whether its failure uses up no retry
+    sequel: str | None = None  # how it was retried; or if it was not, what the user can do
+    released: float | None = None  # when it gave its grant back
 
     @property
     def stopped(self) -> bool:
@@ -93,7 +98,7 @@ class Attempt:
 
     @property
     def exit_code(self) -> int | None:
-        """Its command's, unless the back end never learned one."""
+        """Its command's exit code, if the back end learned one."""
         return self.outcome.exit_code if self.outcome else None
 
     @property
@@ -106,13 +111,14 @@ class Attempt:
         self.outputs, self.status = outputs, status
 
 
-def resources_of(step: Step, count: int) -> Resources:
-    """Return what `$(runtime)` holds for a step with so many GPUs."""
-    need, fit = step.need, step.fit
-    plain = {
-        "cores": fit.cores,
-        "ram": fit.ram,
-        "tmpdirSize": need.tmpdir,
-        "outdirSize": need.outdir,
-    }
-    return plain | {"cudaDeviceCount": count} if need.gpu else plain
+class Observer(Protocol):
+    """What records and shows the tasks' progress. `reporting` provides it."""
+
+    def examine(self, attempt: Attempt) -> Evidence:
+        """Keep a failed attempt's output, and return its cause. Called in the attempt's thread."""
+
+    def attempt_failed(self, attempt: Attempt) -> None:
+        """Take note of a failed attempt, before it is known whether the task is retried."""
+
+    def task_ended(self, task: Task, status: str) -> None:
+        """Take note of a task that has reached a final state."""

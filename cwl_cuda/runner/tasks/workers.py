@@ -1,25 +1,34 @@
-"""Threads for running steps."""
+"""Threads for slow work, whose results go back to the main thread."""
 
 import contextlib
+import functools
+import heapq
+import itertools
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from cwl_cuda.base.background import start_thread
 
 T = TypeVar("T")
 
+_SLOW = 0.1  # seconds, after which a piece of work no longer holds up the next in its lane
+_MOST_IN_LANE = 16
 
-class Workers(Generic[T]):
-    """A pool that grows as needed, and hands results back in the order they come.
 
-    Not ThreadPoolExecutor, which joins its threads at exit: a stop would wait for an image pull.
-    Threads are used again because each that evaluates JavaScript starts a Node.js of its own.
+class Workers:
+    """A pool that grows as needed.
+
+    Its threads are used again, because each one that evaluates JavaScript starts its own Node.js.
     """
 
     def __init__(self) -> None:
-        self._work: queue.SimpleQueue[Callable[[], T] | None] = queue.SimpleQueue()
-        self._results: deque[T] = deque()
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._done: deque[Callable[[], None]] = deque()
         # Unlocked while there is news. A signal handler cannot safely use a Queue or an Event, and
         # before Python 3.13 SimpleQueue.get can wait for ever if its timeout is short.
         self._news = threading.Lock()
@@ -27,23 +36,33 @@ class Workers(Generic[T]):
         self._threads = 0
         self.busy = 0
 
-    def submit(self, work: Callable[[], T]) -> None:
-        """Start work, which must not raise."""
+    def submit(self, work: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
+        """Start work. `wait` later hands out the call of `then`, with its result or its error."""
+
+        def run() -> None:
+            future: Future[T] = Future()
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            self._done.append(functools.partial(then, future))
+            self.wake()
+
         self.busy += 1
         if self.busy > self._threads:
             self._threads += 1
-            threading.Thread(target=self._serve, name="step", daemon=True).start()
-        self._work.put(work)
+            start_thread("worker", self._serve)
+        self._work.put(run)
 
-    def results(self, seconds: float) -> list[T]:
-        """Return what has finished, waiting so long for the first."""
+    def wait(self, seconds: float) -> list[Callable[[], None]]:
+        """Return the calls for the work that has ended. Wait so long for the first."""
         self._news.acquire(timeout=seconds)
-        finished = [self._results.popleft() for _ in range(len(self._results))]
-        self.busy -= len(finished)
-        return finished
+        calls = [self._done.popleft() for _ in range(len(self._done))]
+        self.busy -= len(calls)
+        return calls
 
     def wake(self) -> None:
-        """Cut the wait short. Safe in a signal handler."""
+        """Cut the wait short. This is safe in a signal handler."""
         with contextlib.suppress(RuntimeError):  # there is news already
             self._news.release()
 
@@ -54,6 +73,44 @@ class Workers(Generic[T]):
 
     def _serve(self) -> None:
         for work in iter(self._work.get, None):
-            self._results.append(work())
-            del work
-            self.wake()
+            work()
+            del work  # or an idle thread would keep a whole job alive
+
+
+class Lane:
+    """Runs pieces of work one at a time, the lowest rank first. A slow piece lets the next start.
+
+    So quick work ends in a known order, and one step's huge input holds up no other step.
+    """
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._waiting: list[tuple[Any, int, Callable[[], Any], Callable[[Future[Any]], None]]] = []
+        self._turns = itertools.count()
+        self._began: dict[int, float] = {}  # of the running pieces, by their turns
+
+    @property
+    def is_brisk(self) -> bool:
+        """Whether a piece is running that is likely to end in a moment."""
+        return time.monotonic() - max(self._began.values(), default=-_SLOW) < _SLOW
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether any piece has yet to start."""
+        return bool(self._waiting)
+
+    def add(self, rank: Any, work: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
+        """Queue work, as for `Workers.submit`."""
+        heapq.heappush(self._waiting, (rank, next(self._turns), work, then))
+
+    def advance(self) -> None:
+        """Start the next piece, if it is its turn."""
+        if self._waiting and not self.is_brisk and len(self._began) < _MOST_IN_LANE:
+            _, turn, work, then = heapq.heappop(self._waiting)
+
+            def end(future: Future[Any]) -> None:
+                del self._began[turn]
+                then(future)
+
+            self._began[turn] = time.monotonic()
+            self._workers.submit(work, end)

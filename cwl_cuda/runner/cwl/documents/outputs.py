@@ -17,6 +17,7 @@ class Expected(NamedTuple):
 
     names: tuple[str, ...] = ()  # those that a glob spells out
     once: bool = False  # whether each is delivered exactly once, whatever the inputs
+    drops_nulls: bool = False
 
 
 class Missing(dict[str, Any]):
@@ -35,6 +36,12 @@ def missing(process: Process, output: str, inputs: Mapping[str, Any]) -> Missing
     value = Missing()
     value.names, value.inputs = expected_of(process, output).names, inputs
     return value
+
+
+def expected_outputs(process: Process) -> dict[str, Expected]:
+    """Return what is expected of each of a process's outputs."""
+    names = (shortname(port["id"]) for port in process.tool["outputs"])
+    return {name: expected_of(process, name) for name in names}
 
 
 def expected_of(process: Process, output: str) -> Expected:
@@ -56,4 +63,5 @@ def expected_of(process: Process, output: str) -> Expected:
     return Expected(
         tuple(name for each in found for name in each.names),
         all(each.once for each in found) and "pickValue" not in port,
+        port.get("pickValue") == "all_non_null",
     )

@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Generator, Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from cwltool.builder import Builder
 from cwltool.context import LoadingContext, RuntimeContext
@@ -21,10 +21,8 @@ from cwl_cuda.request.blocks import Block
 from cwl_cuda.request.dialects import Kind
 from cwl_cuda.runner.cwl.documents.declarations import take_blocks
 from cwl_cuda.runner.cwl.documents.outputs import missing
+from cwl_cuda.runner.cwl.shims.context import receiver_of, scattered_inputs, set_scattered_inputs
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback, DeferredTool, Resources
-
-_RECEIVER = "cwl_cuda_receiver"
-_SCATTERED = "cwl_cuda_scattered"
 
 
 class JobReceiver(Protocol):
@@ -39,18 +37,8 @@ class JobReceiver(Protocol):
         """Take the job that marks a workflow's start."""
 
 
-def set_receiver(context: RuntimeContext, receiver: JobReceiver) -> None:
-    """Put the executor where every copy of the context has it."""
-    setattr(context, _RECEIVER, receiver)
-
-
 def _receiver(context: RuntimeContext) -> JobReceiver | None:
-    return getattr(context, _RECEIVER, None)
-
-
-def scattered_inputs(context: RuntimeContext) -> dict[str, Any]:
-    """Return a step's own value of each input that it, or a step around it, is scattered over."""
-    return getattr(context, _SCATTERED, {})
+    return cast(JobReceiver | None, receiver_of(context))
 
 
 class GpuTool(DeferredTool):
@@ -61,6 +49,7 @@ class GpuTool(DeferredTool):
         self.declared = take_blocks(self.requirements, self.hints)
         self.blocks = self.declared  # with those of the run's input object
         self.changes: dict[str, Any] = {}  # by --for-step and the site file
+        self.place = shortname(self.tool["id"])  # its name in `plan`, once a run has begun
 
     @property
     def asks_for_gpu(self) -> bool:
@@ -84,6 +73,11 @@ class GpuTool(DeferredTool):
         """Whether any expression might read `runtime.cudaDeviceCount`."""
         text = json.dumps([self.tool, self.requirements, self.hints], default=str)
         return bool(re.search(r"\bruntime\b(?!\.(?:outdir|tmpdir|cores|ram))", text))
+
+    @functools.cached_property
+    def input_ports(self) -> dict[str, Any]:
+        """Its declared inputs, by their short names."""
+        return {shortname(port["id"]): port for port in self.tool["inputs"]}
 
     @property
     def allows_reuse(self) -> bool:
@@ -124,7 +118,7 @@ class _ScatteredStep(WorkflowStep):
         noted = dict(scattered_inputs(runtimeContext))
         for port, name in self._ports:
             noted[f"{shortname(self.id)}/{name}" if name in noted else name] = job_order.get(port)
-        setattr(runtimeContext, _SCATTERED, noted)  # cwltool has copied the context for this job
+        set_scattered_inputs(runtimeContext, noted)  # cwltool has copied the context for this job
 
         def mark_missing(outputs: Any, status: str) -> None:
             if status not in ("success", "skipped") and _receiver(runtimeContext):

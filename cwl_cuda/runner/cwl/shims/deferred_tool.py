@@ -20,7 +20,6 @@ from cwl_cuda.runner.cwl.shims.jobs import PreviewJob, routed
 Callback = Callable[[Any, str], None]
 Resources = dict[str, int | float]  # what `$(runtime)` holds
 
-STATUS_SUFFIX = ".status"  # of the file beside each entry of cwltool's own cache
 OLD_KEY_HAS_PRESERVED_VARIABLES = hasattr(JobBase, "extract_environment")
 _RESOURCES = "cwl_cuda_resources"
 _IS_PREVIEW = "cwl_cuda_is_preview"
@@ -83,8 +82,10 @@ class DeferredTool(CommandLineTool):
         context: RuntimeContext,
         resources: Resources,
         checksum_of: Callable[[str], str],
-    ) -> str:
-        """Return cwltool's own key for a job. `checksum_of` takes the location of an input.
+    ) -> str | None:
+        """Return cwltool's own key for a job, if it has one.
+
+        `checksum_of` takes the location of an input.
 
         cwltool has no function for this. Given a cache that cannot be opened, it works out the key
         and fails on the status file, whose name is the key, before it has locked or made anything.
@@ -104,8 +105,10 @@ class DeferredTool(CommandLineTool):
         except NotADirectoryError as error:
             folder, file = os.path.split(error.filename)
             if folder == os.devnull:
-                return str(file.removesuffix(STATUS_SUFFIX))
-        raise WorkflowException("This cwltool's cache is not the one that cwl-cuda knows.")
+                return str(file.removesuffix(".status"))
+        except (OSError, WorkflowException):  # as for an input that is a URL
+            pass
+        return None
 
     def default_resources(self, builder: Builder, context: RuntimeContext) -> Resources:
         """Return what `$(runtime)` holds in a job that cwltool makes for itself."""

@@ -11,12 +11,13 @@ import shutil
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cwltool.job
 from cwltool import env_to_stdout, run_job
 from cwltool.context import RuntimeContext
 from cwltool.docker import DockerCommandLineJob, PodmanCommandLineJob
+from cwltool.executors import TMPDIR_LOCK
 from cwltool.job import JobBase
 from cwltool.secrets import SecretStore
 from cwltool.singularity import SingularityCommandLineJob
@@ -94,6 +95,10 @@ class _Routed(_Facts):
     generatemapper: Any
     outdir: str
     tmpdir: str
+
+    def run_beside_others(self, context: RuntimeContext) -> None:
+        """Run the job, while other threads run theirs."""
+        cast(JobBase, self).run(context, TMPDIR_LOCK)
 
     def set_attempt(self, number: int) -> None:
         """Tell the command which attempt it is, from the second."""

@@ -1,26 +1,22 @@
-"""Results in cwltool's own layout, which plain cwltool and release 0d69b59 wrote.
+"""What cwltool's own cache key leaves out.
 
-cwltool's key leaves out much that a job can depend on. Such an entry is used only for a job in
-which nothing is left out. It is never changed or removed.
+Plain cwltool and release 0d69b59 stored results under that key. Such a result can be trusted only
+for a job in which nothing is left out.
 """
 
-import hashlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from cwltool.process import shortname
 from cwltool.utils import aslist
 
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.objects import file_objects, is_file_object, is_literal, local_path
-from cwl_cuda.runner.cwl.shims.deferred_tool import OLD_KEY_HAS_PRESERVED_VARIABLES, STATUS_SUFFIX
-from cwl_cuda.runner.results.key import Job
-from cwl_cuda.runner.results.store import list_names
-from cwl_cuda.runner.tasks.task import Task
+from cwl_cuda.runner.cwl.shims.deferred_tool import OLD_KEY_HAS_PRESERVED_VARIABLES
 
 # cwltool's key holds these as they are written, with their expressions not evaluated.
 _UNEVALUATED = ("InitialWorkDirRequirement", "EnvVarRequirement", "NetworkAccess")
@@ -28,39 +24,19 @@ _REFERENCE = re.compile(r"""\binputs\b(?:\.(\w+)|\[\\*['"]([\w-]+)\\*['"]\])?"""
 _RESOURCE = re.compile(r"\bruntime\b(?!\.(?:outdir|tmpdir|cudaDeviceCount)\b)")
 
 
-def has_old_entries(cachedir: str) -> bool:
-    """Tell whether it is worth working out old keys."""
-    return any(name.endswith(STATUS_SUFFIX) for name in list_names(cachedir))
+def left_out(call: ToolCall, values: Mapping[str, Any], staging: Sequence[Any]) -> str | None:
+    """Name something that the job depends on and cwltool's key leaves out, if there is any.
 
-
-def find_old_entry(cachedir: str, key: str, job: Job) -> tuple[str, float] | None:
-    """Return the folder of the successful entry under cwltool's key, and when it was made."""
-    if job.gpus is not None:
-        salted = f"{key} {job.gpus}{' simulated' if job.simulated and job.gpus else ''}"
-        key = hashlib.sha256(salted.encode()).hexdigest()[:32]
-    # An entry whose runner was killed was marked, and made again in `2/KEY`, then `3/KEY`.
-    for place in itertools.count(1):
-        folder = os.path.join(cachedir, str(place) if place > 1 else "", key)
-        try:
-            with open(folder + STATUS_SUFFIX, "rb") as file:
-                status, made = file.read(20), os.fstat(file.fileno()).st_mtime
-        except OSError:
-            return None
-        if status != b"abandoned":
-            break
-    return (folder, made) if status == b"success" and os.path.isdir(folder) else None
-
-
-def left_out(task: Task, job: Job) -> str | None:
-    """Name something that the job depends on and cwltool's key leaves out, if there is any."""
-    tool, context = task.tool, task.context
-    inputs = list(file_objects(job.inputs))
+    `values` are the job's inputs, and `staging` is its evaluated InitialWorkDirRequirement.
+    """
+    tool, context = call.tool, call.context
+    inputs = list(file_objects(values))
     locations = {item["location"] for item in inputs}
     # Staging may have renamed the job's inputs, but cwltool's key has them by their given names.
     on_disk = {item["location"]: os.path.basename(local_path(item) or "") for item in inputs}
-    given = {item.get("location"): item.get("basename") for item in file_objects(task.job_order)}
+    given = {item.get("location"): item.get("basename") for item in file_objects(call.job_order)}
     names = {location: given.get(location) or name for location, name in on_disk.items()}
-    staged = [item for item in file_objects(list(job.staged)) if not is_literal(item)]
+    staged = [item for item in file_objects(list(staging)) if not is_literal(item)]
     preserved = context.preserve_environment and not OLD_KEY_HAS_PRESERVED_VARIABLES
     reasons = {
         "a folder's contents": any(item["class"] == "Directory" for item in inputs + staged),
@@ -69,17 +45,13 @@ def left_out(task: Task, job: Job) -> str | None:
         "the new name of an input file": names != on_disk,
         "the contents of a staged file": any(item["location"] not in locations for item in staged),
         "the value of a secret": context.secret_store
-        and context.secret_store.has_secret(dict(job.inputs)),
-        "the engine's arguments": job.image and job.engine_args,
-        "the prologue": job.prologue,
+        and context.secret_store.has_secret(dict(values)),
         "preserved variables": preserved or context.preserve_entire_environment,
-        "the number of MPI processes": job.mpi_processes,
-        "the software packages": job.software,
         "the exit code": any(tool.tool.get("successCodes", ())),
         "the input object's requirements": _has_late_requirements(tool),
     }
     found = (reason for reason, applies in reasons.items() if applies)
-    return next(itertools.chain(found, _hidden_in_expressions(tool, job)), None)
+    return next(itertools.chain(found, _hidden_in_expressions(tool, values)), None)
 
 
 def _has_late_requirements(tool: GpuTool) -> bool:
@@ -88,7 +60,7 @@ def _has_late_requirements(tool: GpuTool) -> bool:
     return any((r := tool.get_requirement(name)[0]) and r not in written for name in names)
 
 
-def _hidden_in_expressions(tool: GpuTool, job: Job) -> Iterator[str]:
+def _hidden_in_expressions(tool: GpuTool, values: Mapping[str, Any]) -> Iterator[str]:
     """Yield what reaches the tool through an expression that cwltool's key does not evaluate."""
     parts = [tool.tool.get(name) for name in ("stdin", "stdout", "stderr")]
     parts += [tool.get_requirement(name)[0] for name in _UNEVALUATED]
@@ -103,19 +75,19 @@ def _hidden_in_expressions(tool: GpuTool, job: Job) -> Iterator[str]:
         yield "the cores or the RAM that the tool is told of"
     for match in _REFERENCE.finditer(text):
         name = match[1] or match[2]
-        if not (name and _is_in_old_key(name, tool, job)):
+        if not (name and _is_in_old_key(name, tool, values)):
             yield f"the input {name}" if name else "the inputs of an expression"
 
 
-def _is_in_old_key(name: str, tool: GpuTool, job: Job) -> bool:
+def _is_in_old_key(name: str, tool: GpuTool, values: Mapping[str, Any]) -> bool:
     """Tell whether cwltool's key settles an input's value, by its files or its command line."""
-    value = job.inputs.get(name)
-    port = next((port for port in tool.tool["inputs"] if shortname(port["id"]) == name), None)
+    value = values.get(name)
+    port = tool.input_ports.get(name)
     if port is None or value is None:
         return False
     is_optional = "null" in aslist(port["type"])
     if is_file_object(value):
-        with_files = [each for each in job.inputs.values() if any(file_objects(each))]
+        with_files = [each for each in values.values() if any(file_objects(each))]
         if len(with_files) == 1 and not is_optional:
             return True
     elif isinstance(value, Mapping | list):

@@ -1,0 +1,43 @@
+"""A tool with its inputs, as cwltool's workflow hands it to us."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cwltool.context import RuntimeContext
+
+from cwl_cuda.backends.base import Step
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.shims.context import scattered_inputs
+from cwl_cuda.runner.cwl.shims.deferred_tool import Callback, Resources
+from cwl_cuda.runner.cwl.shims.images import ImageSource
+
+
+@dataclass(eq=False)
+class ToolCall:
+    """One result that the workflow waits for. Users know it as a step, by its `name`."""
+
+    name: str
+    tool: GpuTool
+    job_order: Any  # the inputs
+    callback: Callback  # takes the outputs and the status
+    context: RuntimeContext
+    size: float = math.inf  # of its input files, where that decides the order of its scatter
+    image: ImageSource | None = None
+
+    @property
+    def scattered_inputs(self) -> dict[str, Any]:
+        """Its own value of each input that it, or a workflow around it, is scattered over."""
+        return scattered_inputs(self.context)
+
+
+def resources_of(step: Step, count: int) -> Resources:
+    """Return what `$(runtime)` holds for a step with so many GPUs."""
+    need, fit = step.need, step.fit
+    plain = {
+        "cores": fit.cores,
+        "ram": fit.ram,
+        "tmpdirSize": need.tmpdir,
+        "outdirSize": need.outdir,
+    }
+    return plain | {"cudaDeviceCount": count} if need.gpu else plain

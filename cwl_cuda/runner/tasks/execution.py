@@ -1,0 +1,122 @@
+"""One attempt, from making cwltool's job to saving its result. This runs in a worker thread."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from cwl_cuda.backends.base import STOPPED, Backend, Outcome
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.launch.command import Command
+from cwl_cuda.runner.cwl import held_log
+from cwl_cuda.runner.cwl.call import resources_of
+from cwl_cuda.runner.cwl.errors import as_workflow_errors
+from cwl_cuda.runner.cwl.overrides import change_command
+from cwl_cuda.runner.cwl.shims.provenance import Provenance
+from cwl_cuda.runner.cwl.workspace import Folders
+from cwl_cuda.runner.results.cache import CacheError
+from cwl_cuda.runner.results.links import settle_links
+from cwl_cuda.runner.results.reuse import Hit
+from cwl_cuda.runner.tasks.output_tail import Secrets
+from cwl_cuda.runner.tasks.task import Attempt, Observer
+from cwl_cuda.runner.tasks.verdicts import refuse_cut_off, with_hidden_failure
+
+
+class Execution:
+    """Runs one attempt. cwltool's job stages the files, calls `_run_command`, and collects.
+
+    The job is made only now, because its command line may hold the number of GPUs.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        backend: Backend,
+        provenance: Provenance,
+        observer: Observer,
+        image: str | None,
+    ) -> None:
+        self._attempt = attempt
+        self._backend = backend
+        self._provenance = provenance
+        self._observer = observer
+        self._image = image
+        self._job: Any = None
+        self._context: Any = None  # the job's
+
+    def run(self) -> None:
+        """Fill in the attempt. An error is raised only if the job cannot be made."""
+        attempt, lookup = self._attempt, self._attempt.task.lookup
+        found = lookup.begin(attempt.step.gpu_count) if lookup else None
+        if isinstance(found, Hit):
+            attempt.hit = found
+            return
+        self._make_job(cache_folder=found)
+        try:
+            self._job.run_beside_others(self._context)
+        except BaseException as error:
+            attempt.error, attempt.status = error, "permanentFail"
+        finally:
+            held_log.hold(None)
+        self._provenance.record_gpus(self._context, attempt.outcome)
+        if attempt.status != "success" and not attempt.stopped:
+            attempt.evidence = self._observer.examine(attempt)
+        if lookup and attempt.folder_is_cached:
+            exit_code = attempt.exit_code if attempt.status == "success" else None
+            try:
+                lookup.save(self._job, attempt.outputs, exit_code)
+            except CacheError as error:
+                attempt.cache_error = error
+
+    def _make_job(self, cache_folder: str | None) -> None:
+        attempt, step, call = self._attempt, self._attempt.step, self._attempt.task.call
+        folders, context = Folders.fresh(call.context), call.context
+        if cache_folder:
+            folders = replace(folders, outdir=cache_folder)
+            context = call.tool.without_checksums(context)  # the cache takes them itself
+        attempt.folder, attempt.folder_is_cached = folders.outdir, bool(cache_folder)
+        context = folders.applied_to(context)
+        context.name, context.cachedir = call.name, None
+        resources = resources_of(step, step.gpu_count)
+        self._job = job = call.tool.make_job(call.job_order, attempt.receive, context, resources)
+        job.name = call.name  # cwltool renames it if an earlier run in this process had the name
+        job.image, job.run_command = self._image, self._run_command
+        job.set_attempt(step.attempt)
+        attempt.in_place = job.updates_in_place()
+        self._context = self._provenance.begin(job, call.name)
+
+    @as_workflow_errors()
+    def _run_command(self, command: Command) -> int:
+        """Run the job's process through the back end, and return an exit code for cwltool."""
+        attempt, job = self._attempt, self._job
+        held_log.hold(attempt.held_log)
+        attempt.outcome = outcome = self._ask_backend(command)
+        if outcome.stopped:
+            raise CwlCudaError(STOPPED)
+        code = 1 if outcome.exit_code is None else outcome.exit_code
+        if job.is_success(code) and not outcome.failure:
+            secrets = Secrets(attempt.task.call.context.secret_store)
+            attempt.outcome = outcome = with_hidden_failure(attempt, outcome, secrets)
+        settle_links(job.outdir, job.host_paths(), [job.tmpdir, job.stagedir])
+        if outcome.cut_off:
+            job.inspect_outputs(functools.partial(refuse_cut_off, outcome.cut_off))
+        if outcome.failure or outcome.exit_code is None:
+            job.fail_with(code)
+        attempt.command_succeeded = job.is_success(code)
+        if not attempt.command_succeeded:
+            self._provenance.omit_outputs(self._context)
+        return code
+
+    def _ask_backend(self, command: Command) -> Outcome:
+        attempt, backend = self._attempt, self._backend
+        command = change_command(command, attempt.task.tool, backend.settings)
+        attempt.in_backend, attempt.captured = True, (command.stdout, command.stderr)
+        try:
+            outcome = (
+                Outcome(stopped=True) if backend.ending else backend.run(attempt.step, command)
+            )
+        finally:
+            attempt.in_backend = False
+        if not isinstance(outcome, Outcome):
+            raise CwlCudaError(f"the back end returned {outcome!r}, which is not an Outcome.")
+        # A plugin may give an exception where text is expected.
+        return replace(outcome, failure=str(outcome.failure)) if outcome.failure else outcome
