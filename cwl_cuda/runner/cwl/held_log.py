@@ -1,4 +1,4 @@
-"""Holding back what cwltool says of a failed job, until it is known whether that is the end."""
+"""Delaying cwltool's messages about a failed job, until it is known whether it is retried."""
 
 import logging
 import threading

@@ -71,7 +71,7 @@ def run_cwltool(
 
 
 def _end_children(spared: list[psutil.Process]) -> None:
-    """End what is left once the steps have: cwltool's own, such as an image being pulled."""
+    """Kill the child processes that cwltool itself started, such as the pull of an image."""
     for child in (child for child in psutil.Process().children() if child not in spared):
         with contextlib.suppress(psutil.Error):
             for process in (*child.children(recursive=True), child):

@@ -31,7 +31,7 @@ _RESOURCES = {"cores": "cores_min", "ram": "ram_min", "tmpdir": "tmpdir", "outdi
 
 
 class NeedEvaluator:
-    """The needs of one run's tools. Those without expressions are worked out once."""
+    """Works out what each step needs. For a tool without expressions, this is done only once."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -39,7 +39,7 @@ class NeedEvaluator:
         self._image_mib = functools.cache(_image_mib)
 
     def before_run(self, tool: GpuTool, context: RuntimeContext) -> Need:
-        """Return what the literal fields say."""
+        """Return the need as far as it is known without inputs. Expressions are not evaluated."""
         if tool not in self._literal:
             asked: list[str] = []
 
@@ -58,7 +58,7 @@ class NeedEvaluator:
         return self._literal[tool][0]
 
     def with_inputs(self, tool: GpuTool, job_order: Any, context: RuntimeContext) -> Need:
-        """Return the whole need."""
+        """Return the need of one step, with its expressions evaluated."""
         need = self.before_run(tool, context)
         if not self._literal[tool][1]:
             return need
@@ -125,7 +125,7 @@ class NeedEvaluator:
 def _time_limit(evaluate: Evaluate, expression: Any) -> Any:
     try:
         return evaluate(expression)
-    except ValueError:  # it may need more of `runtime`; cwltool evaluates it again for the job
+    except ValueError:  # it may use more of `runtime`. cwltool evaluates it again for the job.
         return None
 
 
@@ -156,7 +156,7 @@ def _unknown_resources(tool: GpuTool) -> frozenset[str]:
 
 
 def _image_mib(image: str, engine: str) -> int:
-    """Return an image's size if it is at hand, as a file or in the engine; else 0."""
+    """Return the size of an image that is on this host, as a file or in the engine. Else 0."""
     if os.path.isfile(image):
         return math.ceil(os.path.getsize(image) / MIB)
     try:

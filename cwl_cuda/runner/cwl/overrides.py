@@ -1,4 +1,4 @@
-"""Someone else's pipeline: changing its steps, and warning where it will go wrong."""
+"""Applying --for-step to a workflow's tools, and warning of steps that are likely to fail."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,7 @@ _COMMAND_PARTS = ("baseCommand", "arguments", "stdin", "inputs")
 
 
 def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, str]]:
-    """Give each tool its changes, and return them as they were written, by the step's name."""
+    """Store each tool's overrides in it. Return them as the user wrote them, by step name."""
     leaves = list(leaf_processes(process))
     typed = parse_changes(settings.for_step or "")
     for change in (*settings.step_changes, *typed):
@@ -69,7 +69,7 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
 
 
 def change_command(command: Command, tool: GpuTool, settings: Settings) -> Command:
-    """Apply the changes that cwltool's job does not know of."""
+    """Apply the overrides of the time limit and of the engine's arguments to a command."""
     if "time" in tool.changes:
         command = replace(command, time_limit=tool.changes["time"] or None)
     return command.with_engine_args(engine_args_of(tool, settings))
@@ -82,7 +82,7 @@ def engine_args_of(tool: GpuTool, settings: Settings) -> list[str]:
 
 
 def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any]) -> str | None:
-    """Warn of a range whose count never reaches the tool, while an input's does."""
+    """Return a warning if a tool asks for a range of GPUs, but takes its count from an input."""
     request, block = need.gpu, tool.block(Kind.CUDA)
     if not request or request.count_min == request.count_max or "gpus" in tool.changes:
         return None
@@ -113,7 +113,7 @@ def note_sighting(tool: GpuTool, count: int) -> None:
 
 
 def sighting_warning(tool: GpuTool, name: str, need: Need) -> str | None:
-    """Warn of a tool that an earlier run saw on a GPU, and that still asks for none."""
+    """Return a warning if an earlier run saw the tool use a GPU, and it still asks for none."""
     try:
         count = 0 if need.gpu else int(_sighting(tool).read_text())
     except (OSError, ValueError):

@@ -24,7 +24,7 @@ from cwl_cuda.runner.cwl.survey import (
 
 @dataclass(frozen=True)
 class PlannedStep:
-    """A step, and its need; None for one that runs inside the runner, such as an expression."""
+    """A step and its need. The need is None if the runner itself runs it, as for an expression."""
 
     name: str
     need: Need | None
@@ -34,7 +34,7 @@ class PlannedStep:
 
 
 class Planner(NoopJobExecutor):
-    """Fills `steps`."""
+    """Lists in `steps` what each of a process's tools would need."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Planner(NoopJobExecutor):
         runtime_context: RuntimeContext,
         logger: logging.Logger | None = None,
     ) -> tuple[Any, str]:
-        """Survey the process."""
+        """Fill in `steps`. Nothing is run."""
         with as_workflow_errors():
             job_order = adopt_job_requirements(process, job_order_object)
             changes = change_steps(process, self._settings)

@@ -1,4 +1,4 @@
-"""Where each tool stands in its workflow, and the order in which its ready steps are admitted."""
+"""The position of each tool in its workflow, and the order in which ready steps are queued."""
 
 import graphlib
 import os
@@ -18,14 +18,14 @@ from cwl_cuda.scheduling.order import SizeOrder
 
 @dataclass(frozen=True)
 class Stage:
-    """A tool's place."""
+    """The position of a tool in its workflow."""
 
     depth: int = 0  # the longest chain of steps before it
     feeds: bool = False  # whether the end of one of its steps can make another step ready
 
 
 class Stages:
-    """The places of one process's tools."""
+    """The positions of all the tools in one process."""
 
     def __init__(self, process: Process) -> None:
         self._stages: dict[Process, Stage] = defaultdict(Stage)
@@ -33,11 +33,11 @@ class Stages:
         self._walk(process, 0, feeds=False)
 
     def of(self, call: ToolCall) -> Stage:
-        """Return the place of the call's tool."""
+        """Return the position of the call's tool."""
         return self._stages[call.tool]
 
     def arrange(self, calls: list[ToolCall]) -> list[ToolCall]:
-        """Return calls that became ready together, in the order to admit them."""
+        """Sort calls that became ready together into the order in which they are to be queued."""
         places: dict[Process, list[int]] = defaultdict(list)
         for place, call in enumerate(calls):
             if call.scattered_inputs:
@@ -51,7 +51,7 @@ class Stages:
         return sorted(arranged, key=lambda call: (not call.tool.asks_for_gpu, -self.of(call).depth))
 
     def _walk(self, process: Process, depth: int, feeds: bool) -> int:
-        """Note the places of the tools in a process, and return the depth of what follows it."""
+        """Record the positions of a process's tools. Return the depth of the steps after it."""
         if not isinstance(process, Workflow):
             self._stages[process] = Stage(depth, feeds)
             return depth + 1
@@ -74,7 +74,7 @@ def _sources(step: WorkflowStep) -> Iterator[str]:
 
 
 def _input_size(call: ToolCall) -> int | None:
-    """Return the bytes in a call's input files, unless that does not tell it from the others."""
+    """Return the size of a call's input files. None if a scattered input's size is unknown."""
     if None in _sizes(call.scattered_inputs):
         return None
     known = [size for size in _sizes(call.job_order) if size is not None]
@@ -82,7 +82,7 @@ def _input_size(call: ToolCall) -> int | None:
 
 
 def _sizes(value: Any) -> Iterator[int | None]:
-    """Yield each file's size: None for a folder, a literal or a URL, which are not looked into."""
+    """Yield the size of each file in a value. It is None for a folder, a literal or a URL."""
     if isinstance(value, list):
         for item in value:
             yield from _sizes(item)

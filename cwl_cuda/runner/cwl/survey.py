@@ -1,4 +1,4 @@
-"""Every tool of a workflow and what it needs, before anything runs. This interprets no workflow."""
+"""Listing a workflow's tools before anything runs, and checking that each of them can run."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class LeafProcess:
 
     name: str  # outer/inner
     process: Process
-    unless: str | None = None  # when it does not run, in words
+    unless: str | None = None  # the condition under which it does not run, for a message
     inputs: Mapping[str, Any] | None = None  # with UNKNOWN for those that other steps make
 
     @property
@@ -89,7 +89,7 @@ def _step_inputs(step: Any, known: Mapping[str, Any]) -> tuple[dict[str, Any], s
 
 
 def _adopt_late_blocks(process: Process) -> None:
-    """Give the tools the GPU blocks that --single-process adds, as their weakest."""
+    """Give the tools the GPU blocks that --single-process adds. A tool's own blocks win."""
     late = [*blocks_in(process.hints, False), *blocks_in(process.requirements, True)]
     for tool in (leaf.process for leaf in leaf_processes(process)):
         take_blocks(tool.requirements, tool.hints)
@@ -128,7 +128,7 @@ def adopt_job_requirements(process: Process, job_order: Any) -> Any:
 
 
 def warn_of_idle_placements(process: Process) -> None:
-    """Warn of each gpu:Placement that no CUDARequirement goes with."""
+    """Warn of each gpu:Placement that applies to no tool with a CUDARequirement."""
     used: dict[str, bool] = {}
     for tool in (
         leaf.process for leaf in leaf_processes(process) if isinstance(leaf.process, GpuTool)
@@ -170,5 +170,8 @@ def check_before_run(
 
 
 def refusal(subject: str, need: Need, problem: str | None) -> str:
-    """Return the message for a step that cannot run. cwltool folds a line that has a place."""
+    """Return the message for a step that cannot run.
+
+    The problem gets its own line, because cwltool wraps a line that starts with a file position.
+    """
     return f"{f'{need.gpu.where}: ' if need.gpu else ''}{subject} cannot run:\n{problem}"

@@ -18,7 +18,7 @@ from cwl_cuda.base.files import remove_tree
 
 
 class _LoopSafeAccess(StdFsAccess):
-    """Gives a link to a folder around it no listing. cwltool would follow such links for ever."""
+    """Lists a link to one of its own parents as empty. cwltool would follow that link for ever."""
 
     def listdir(self, fn: str) -> list[str]:
         path = Path(abspath(fn, self.basedir))
@@ -28,7 +28,7 @@ class _LoopSafeAccess(StdFsAccess):
 
 
 class Workspace:
-    """A copy of a context whose prefixes lie inside new folders, the `roots`.
+    """A run's temporary folders, the `roots`, and a context whose prefixes point into them.
 
     Under --leave-tmpdir nothing is removed, so the folders lie where the prefixes say.
     """
@@ -62,7 +62,7 @@ class Workspace:
 
 
 def _usable(prefix: str, context: RuntimeContext) -> str:
-    """cwltool works beside the cache, but users often cannot write to a shared one's parent."""
+    """Return a writable prefix. cwltool's is beside the cache, where users often cannot write."""
     folder, stem = os.path.split(prefix)
     if not context.cachedir or os.access(folder or ".", os.W_OK):
         return prefix
@@ -93,8 +93,8 @@ class Folders:
     def fresh(cls, context: RuntimeContext) -> "Folders":
         """Return new names.
 
-        They are random, as cwltool's are: an output that is a step's whole folder keeps its name
-        in --outdir, where it must not meet another run's.
+        They are random, as cwltool's are. An output that is a step's whole folder keeps its name
+        in --outdir, and must not collide with that of another run.
         """
         name = secrets.token_hex(6)
         folders = cls(

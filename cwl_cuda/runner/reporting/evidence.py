@@ -19,7 +19,7 @@ from cwl_cuda.runner.tasks.task import Attempt, Evidence
 
 
 def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
-    """Return what tells of an attempt's failure, with no secret in it."""
+    """Return the cause, the reason and the last output of a failed attempt, without secrets."""
     task, outcome = attempt.task, attempt.outcome or Outcome()
     streams = [secrets.hide(stream) for stream in _streams(attempt)] if attempt.outcome else []
     texts = [data[-SEARCHED:].decode(errors="replace") for data in streams]
@@ -52,7 +52,7 @@ def _streams(attempt: Attempt) -> list[Stream]:
 
 
 def _complaint(attempt: Attempt) -> str | None:
-    """Return cwltool's own reason, unless it only follows from a failed command."""
+    """Return cwltool's error message. None if the command failed, since that explains it."""
     if attempt.error:
         return str(attempt.error)
     errors = (r for r in attempt.held_log if r.levelno >= logging.ERROR and r.name == "cwltool")

@@ -26,7 +26,7 @@ _LONGEST_INPUT = 300
 
 
 class Reporter:
-    """The report so far."""
+    """Builds the report of a run as its steps end, and logs the summary."""
 
     def __init__(self, name: str, context: Any, settings: Settings, *, lone: bool) -> None:
         self.report = Report(workflow=name, simulated=bool(settings.simulate), started=time.time())

@@ -1,4 +1,4 @@
-"""Deciding what follows a failed attempt, from the run's options and what its GPUs have done."""
+"""Deciding whether a failed attempt is retried, and whether its GPUs are to blame."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -18,7 +18,7 @@ Decisions = list[tuple[Task, Plan]]
 
 
 class Retries:
-    """One run's judge of failures. It is for the main thread.
+    """Decides what follows each failed attempt of a run. Only the main thread uses it.
 
     Under --on-error continue, a failure of no known cause stays undecided until it is clear
     whether its GPU fails the next steps too. So one attempt's end may decide several tasks.
@@ -50,14 +50,14 @@ class Retries:
         )
 
     def is_repeatable(self, task: Task) -> bool:
-        """Tell whether the tool allows a repeat, however it fails. Others must not risk sharing."""
+        """Tell whether the tool can always be retried. Only such tools share a GPU by estimate."""
         tool = task.tool
         given = tool.changes.get("retries", self._backend.settings.retries) is not None
         harmless = tool.allows_reuse and not tool.tool.get("permanentFailCodes")
         return (given or harmless) and not tool.may_update_in_place
 
     def after_success(self, attempt: Attempt) -> Decisions:
-        """Return the failures that this success shows to be their steps' own."""
+        """Return the decisions for postponed failures, now that their GPU has run a step well."""
         if self._health.calm:
             return []
         gpus = attempt.outcome.gpus if attempt.outcome else ()
@@ -65,7 +65,7 @@ class Retries:
         return self._decide(self._health.end_streaks(gpus))
 
     def after_failure(self, attempt: Attempt) -> Decisions:
-        """Return what follows for this task, unless that must wait, and for any that did wait."""
+        """Return the decision for this task, unless it is postponed, and for any that were."""
         task, cause = attempt.task, _cause(attempt)
         gpus = attempt.outcome.gpus if attempt.outcome else ()
         if cause == GPU_MEMORY and attempt.step.shares_on_estimate and self.rules(task).retries:
@@ -85,12 +85,12 @@ class Retries:
         return [*self._decide(self._health.end_streaks(suspects)), (task, plan)]
 
     def decide_all(self) -> Decisions:
-        """Return the undecided failures, since no more steps will tell of their GPUs."""
+        """Return the decisions for all postponed failures. No more steps will test their GPUs."""
         decisions, self._undecided = list(self._undecided.items()), {}
         return decisions
 
     def forget(self, task: Task) -> None:
-        """Wait no longer for a task that has ended."""
+        """Stop waiting for this task to show whether a GPU is sick. The task has ended."""
         if not self._health.calm:
             self._testify(task, (), None)
 
@@ -128,7 +128,7 @@ class Retries:
             pool = self._backend.gpus()
             if not sick:
                 logger.info("%s is back in use.", self._label(gpu))
-            elif gpu in pool or not pool:  # else it was lost, which has been said
+            elif gpu in pool or not pool:  # else it was lost, and that is logged already
                 logger.warning(
                     "%s is sick, and stays out for the rest of this run: steps that failed on it "
                     "succeeded on another. Check it with `nvidia-smi -q`.",
@@ -170,7 +170,7 @@ def blamed(attempt: Attempt) -> Sequence[GpuRecord]:
 
 
 def _why_final(task: Task) -> str | None:
-    """Return how the tool's author says that the last attempt must not be repeated, if they do."""
+    """Return the reason if the tool's document forbids a retry of the last attempt, else None."""
     if not task.tool.allows_reuse:
         return "Its WorkReuse says that it has side effects."
     if task.attempts[-1].exit_code in task.tool.tool.get("permanentFailCodes", ()):

@@ -10,11 +10,11 @@ from cwl_cuda.request.dialects import CUDA, PLACEMENT, Kind, expand, kind_of
 from cwl_cuda.request.portable import portability_warning
 from cwl_cuda.runner.cwl.documents.memory_retry import check_memory_retries
 
-SECTIONS = {"requirements": True, "hints": False}  # and whether each is binding
+SECTIONS = {"requirements": True, "hints": False}  # whether the entries are required
 
 
 def cannot_honour(block: Block, name: str) -> str:
-    """Return the message for another runner's kind of GPU request."""
+    """Return the message for a GPU request that only another runner understands."""
     return (
         f"{block.where}: {name} asks for a GPU in a way that cwl-cuda cannot honour. "
         f"For an NVIDIA GPU, use {Kind.CUDA.value}."
@@ -22,34 +22,34 @@ def cannot_honour(block: Block, name: str) -> str:
 
 
 class Checker:
-    """Checks blocks, and says each thing once though a block is met many times."""
+    """Checks GPU blocks. A block may be checked many times, but each warning is logged once."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._once = Once()
         self._quiet = quiet
 
     def check(self, block: Block, name: str, namespaces: Mapping[str, Any]) -> None:
-        """Raise for what is wrong, and warn of what is doubtful. `name` is the class as written."""
-        # Columns move when a document is mended, and lines do not.
+        """Raise for a block's errors, and log its warnings. `name` is the class as written."""
+        # A fix-up can move a block to another column, but never to another line.
         line = block.where.rpartition(":")[0] or block.where
         if block.kind is Kind.FOREIGN:
             if block.required:
                 raise CwlCudaError(cannot_honour(block, name))
             self._once.say(f"{cannot_honour(block, name)} The hint is ignored.", (line, block.kind))
             return
-        for stray, message in block.strays().items():
+        for field, message in block.strays().items():
             if block.required:
                 raise CwlCudaError(message)
-            self._once.say(f"{message} The field is ignored.", (line, stray))
+            self._once.say(f"{message} The field is ignored.", (line, field))
         block.read()
         portable = expand(name, namespaces) == block.kind.uri
         if not self._quiet and (warning := portability_warning(block, None if portable else name)):
             self._once.say(warning, (line, block.kind))
 
     def normalize(self, entries: Any, required: bool, namespaces: Mapping[str, Any]) -> None:
-        """Check a list of hints or requirements, and leave each GPU block with the one class.
+        """Check a list of hints or requirements, and give each GPU block its standard class name.
 
-        With one class, cwltool's own rules of inheritance hold between the spellings.
+        cwltool's rules of inheritance then apply, however the document spelled the class.
         """
         check_memory_retries(entries, required, self._once)
         for entry in entries if isinstance(entries, list) else ():
@@ -59,14 +59,14 @@ class Checker:
                 self.check(block, name, namespaces)
                 if kind is not Kind.FOREIGN:
                     entry["class"] = kind.uri
-                    for stray in block.strays():
-                        del entry[stray]
+                    for field in block.strays():
+                        del entry[field]
 
 
 def take_blocks(requirements: list[Any], hints: list[Any]) -> list[Block]:
     """Remove the GPU blocks from a process's lists, and return them, weakest first.
 
-    What cwltool does not see, it does not act on: it would run nvidia-smi for every step.
+    If cwltool saw them, it would run nvidia-smi for every step.
     """
     blocks = [*blocks_in(hints, False), *blocks_in(requirements, True)]
     for entries in (requirements, hints):

@@ -1,7 +1,8 @@
-"""Mending a document's text, so that Schema Salad reads its GPU blocks as their author meant.
+"""Fixing a document's text, so that Schema Salad reads its GPU blocks as their author meant.
 
-It has to be the text. Schema Salad refuses an unknown class before any hook sees the document,
-and --pack would print an unquoted 12.10 as 12.1. No line moves.
+The parsed document cannot be fixed instead. Schema Salad refuses an unknown class before any hook
+sees the document, and --pack would print an unquoted 12.10 as 12.1. A fix never adds or removes a
+line, so the line numbers in messages stay right.
 """
 
 import json
@@ -26,22 +27,22 @@ _Edit = tuple[int, int, str, str]  # line, column, the pattern there, and its re
 
 @dataclass(frozen=True)
 class _Scope:
-    """Where in a document a value stands."""
+    """The place of a value in a document."""
 
     namespaces: Mapping[str, Any]
     required: bool | None = None  # None outside hints and requirements
 
 
-class Mender:
-    """Mends the documents of one run, as they are fetched."""
+class Fixer:
+    """Fixes the documents of one run, as they are fetched."""
 
     def __init__(self, checker: Checker) -> None:
         self._checker = checker
-        self._importers: dict[str, str] = {}  # not parsed yet
+        self._importers: dict[str, str] = {}  # the texts with an import, until they are parsed
         self._imported: dict[str, _Scope] = {}
 
-    def mend(self, url: str, text: str, is_document: bool) -> str:
-        """Return the text to load. What is neither a document nor imported is someone's data."""
+    def fix(self, url: str, text: str, is_document: bool) -> str:
+        """Return the text to load. A file that is neither a document nor imported is unchanged."""
         scope = None
         if MENTIONS_GPUS.search(text):
             scope = _Scope({}) if is_document else self._scope_of(url)
@@ -65,7 +66,7 @@ class Mender:
         return "\n".join(lines)
 
     def _scope_of(self, url: str) -> _Scope | None:
-        """Return the place that a file is imported into, if it is."""
+        """Return the place in a document that imports this file, or None if there is none."""
         for importer in list(self._importers):
             document = _parse(self._importers.pop(importer), importer)
             outer = self._imported.get(importer, _Scope({}))

@@ -13,7 +13,7 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger, make_safe
 from cwl_cuda.request.dialects import FIELDS, Kind, kind_of
 from cwl_cuda.runner.cwl.documents.declarations import SECTIONS, Checker, take_blocks
-from cwl_cuda.runner.cwl.documents.fixups import Mender
+from cwl_cuda.runner.cwl.documents.fixups import Fixer
 from cwl_cuda.runner.cwl.documents.schemas import register_schemas
 from cwl_cuda.runner.cwl.documents.tool import GpuTool, GpuWorkflow
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
@@ -34,13 +34,13 @@ def loading_context(base: LoadingContext | None = None) -> LoadingContext:
         logger.warning("--fast-parser is turned off: it drops CUDA hints and refuses requirements.")
         context.fast_parser = False
     checker = Checker()
-    mender = Mender(checker)
+    fixer = Fixer(checker)
     make_fetcher = context.fetcher_constructor or DefaultFetcher
 
     def fetcher(cache: Any, session: Any) -> Fetcher:
         # Each loader makes its fetcher just before it copies the vocabulary.
         free_field_names(FIELDS[Kind.PLACEMENT])
-        return _MendingFetcher(make_fetcher(cache, session), mender)
+        return _FixingFetcher(make_fetcher(cache, session), fixer)
 
     def construct(toolpath_object: Any, loadingContext: LoadingContext) -> Process:
         reuse_basic_types()
@@ -55,7 +55,7 @@ def loading_context(base: LoadingContext | None = None) -> LoadingContext:
 
 
 def require_loaded_here(process: Process) -> None:
-    """Refuse a process of cwltool's own loader, whose steps would run without a lease."""
+    """Raise if cwltool's own loader made the process. Its steps would run without a lease."""
     if process not in _loaded:
         raise CwlCudaError(
             f"{shortname(process.tool['id'])} was not loaded through cwl_cuda.loading_context(), "
@@ -79,16 +79,16 @@ def _construct(document: Any, loading: LoadingContext, checker: Checker) -> Proc
     return process
 
 
-class _MendingFetcher(Fetcher):
-    def __init__(self, inner: Fetcher, mender: Mender) -> None:
+class _FixingFetcher(Fetcher):
+    def __init__(self, inner: Fetcher, fixer: Fixer) -> None:
         self._inner = inner
-        self._mender = mender
+        self._fixer = fixer
 
     def fetch_text(self, url: str, content_types: list[str] | None = None) -> str:
         text = self._inner.fetch_text(url, content_types)
-        # Not a ValidationException, for which Schema Salad logs a traceback inside an $import.
+        # For a ValidationException inside an $import, Schema Salad would log a traceback.
         with as_workflow_errors():
-            return self._mender.mend(url, text, is_document=bool(content_types))
+            return self._fixer.fix(url, text, is_document=bool(content_types))
 
     def check_exists(self, url: str) -> bool:
         # Schema Salad would ask arvados.org about a class that we have already warned of.

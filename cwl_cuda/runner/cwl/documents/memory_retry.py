@@ -24,7 +24,7 @@ def _pattern(text: str) -> str:
         raise ValueError(f"{text!r} is not a regular expression: {error}.") from None
 
 
-# Each field's name in MemoryRetry, and its parser. Of two spellings the later wins.
+# Each field's name in MemoryRetry, and its parser. If a hint has both spellings, the later wins.
 FIELDS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "memoryRetryMultipler": ("multiplier", values.number(1, 1000)),
     "memoryRetryMultiplier": ("multiplier", values.number(1, 1000)),

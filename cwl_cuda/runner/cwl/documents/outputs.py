@@ -13,9 +13,9 @@ _NOT_LITERAL = re.compile(r"\$[({]|[*?\[]")
 
 
 class Expected(NamedTuple):
-    """What a document tells of the files that one of its outputs delivers."""
+    """What the document says about the files of one output."""
 
-    names: tuple[str, ...] = ()  # those that a glob spells out
+    names: tuple[str, ...] = ()  # the file names that a glob gives literally
     once: bool = False  # whether each is delivered exactly once, whatever the inputs
     drops_nulls: bool = False
 

@@ -42,18 +42,18 @@ def _receiver(context: RuntimeContext) -> JobReceiver | None:
 
 
 class GpuTool(DeferredTool):
-    """A CommandLineTool that keeps its GPU blocks from cwltool."""
+    """A CommandLineTool that hides its GPU blocks from cwltool, and is run by our executor."""
 
     def __init__(self, toolpath_object: CommentedMap, loadingContext: LoadingContext) -> None:
         super().__init__(toolpath_object, loadingContext)
         self.declared = take_blocks(self.requirements, self.hints)
-        self.blocks = self.declared  # with those of the run's input object
+        self.blocks = self.declared  # also those of the job file, once a run has begun
         self.changes: dict[str, Any] = {}  # by --for-step and the site file
         self.place = shortname(self.tool["id"])  # its name in `plan`, once a run has begun
 
     @property
     def asks_for_gpu(self) -> bool:
-        """Whether it has a GPU request, even one that may come to none."""
+        """Whether it has a GPU request. The request's count may still evaluate to 0."""
         return self.block(Kind.CUDA) is not None or any(self.changes.get("gpus", ()))
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class GpuTool(DeferredTool):
 
     @property
     def may_change_inputs(self) -> bool:
-        """Whether it also stages something as writable, and so may really change an input."""
+        """Whether it may change an input: it updates in place, and stages something as writable."""
         staging = json.dumps(self.get_requirement("InitialWorkDirRequirement")[0], default=str)
         return self.may_update_in_place and "writable" in staging
 
@@ -131,7 +131,10 @@ class _ScatteredStep(WorkflowStep):
 
 
 class GpuWorkflow(Workflow):
-    """A Workflow whose start does not make a scatter around it begin its pass again."""
+    """A Workflow that reports its start to the executor, and does not yield it.
+
+    A scatter around the workflow would begin its pass again after each yield.
+    """
 
     def make_workflow_step(self, toolpath_object: Any, *args: Any, **kwargs: Any) -> WorkflowStep:
         """Return the step."""
@@ -141,7 +144,7 @@ class GpuWorkflow(Workflow):
     def job(
         self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
     ) -> Generator[Any, None, None]:
-        """Hand the start to the executor, and pass all else on."""
+        """Run cwltool's workflow, and yield everything except the job that marks its start."""
         receiver = _receiver(runtimeContext)
         for job in super().job(job_order, output_callbacks, runtimeContext):
             own = isinstance(job, WorkflowJob) and job.workflow is self

@@ -8,10 +8,10 @@ from cwltool.argparser import arg_parser
 
 
 def cwltool_parser(extend: Callable[[argparse.ArgumentParser], None]) -> argparse.ArgumentParser:
-    """Return it with more options, which change the meaning of no command that it took before.
+    """Return cwltool's parser with our options. Every command that it took keeps its meaning.
 
-    An abbreviation means one of ours only if it fits none of cwltool's, and is never ambiguous
-    through them: argparse would complain of that even after the document, among its inputs.
+    An abbreviation means one of our options only if it matches exactly one of ours and none of
+    cwltool's. Otherwise argparse could call a workflow's input, such as `--gpu`, ambiguous.
     """
     parser = arg_parser()
     theirs = set(parser._actions)

@@ -11,7 +11,7 @@ _RANGE = "cwltool>=3.1.20250110,<4"
 
 
 def require_supported() -> None:
-    """Raise CwlCudaError, with the remedy, if the installed cwltool will not do."""
+    """Raise CwlCudaError, with the remedy, if the installed cwltool is not supported."""
     try:
         installed = version("cwltool")
     except PackageNotFoundError:

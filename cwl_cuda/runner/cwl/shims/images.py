@@ -1,4 +1,4 @@
-"""cwltool's fetching of an image, apart from the job that it would do that in."""
+"""Fetching an image with cwltool's own code, but before a job is made."""
 
 import copy
 from dataclasses import dataclass, field
@@ -61,14 +61,14 @@ class ImageSource:
         context = self.context
         job = self.job_class(None, {}, None, [], [], "image")
         newer = [context.image_base_path] if hasattr(context, "image_base_path") else []
-        # On a copy: cwltool writes its findings into it, which would change the cache's keys.
+        # cwltool writes the image's id into the requirement, which would change cache keys.
         found: str | None = job.get_from_requirements(
             copy.deepcopy(requirement), pull, force, context.tmp_outdir_prefix, *newer
         )
         return found
 
     def as_cwltool_would(self, error: BaseException) -> Exception:
-        """Return the error that cwltool raises, since its exit code depends on the kind."""
+        """Return the error that cwltool would raise. Its class decides cwltool's exit code."""
         engine = "Singularity" if self.context.singularity else "Docker"
         if self.required:
             return UnsupportedRequirement(f"{engine} is required to run this tool: {error}")

@@ -38,15 +38,15 @@ _plain_popen = cwltool.job._job_popen
 
 @dataclass(frozen=True)
 class _Route:
-    """Travels through `_execute` in the place of the monitor, to mark a job as ours."""
+    """Marks a job as ours. It is passed to cwltool's `_execute` in place of the monitor."""
 
     job: Any
-    engine_words: int
+    engine_arg_count: int
     own_tmpdir: bool
 
 
 class _Facts:
-    """What the runner asks of any of its jobs. It is mixed into one of cwltool's job classes."""
+    """A mixin for cwltool's job classes, with the questions that the runner asks about a job."""
 
     builder: Any
     pathmapper: Any
@@ -62,7 +62,7 @@ class _Facts:
         return bool(self.inplace_update) and any(entry.get("writable") for entry in listing)
 
     def is_success(self, code: int) -> bool:
-        """Tell whether the tool takes an exit code for a success."""
+        """Tell whether this exit code means success for the tool."""
         failures = (*self.temporaryFailCodes, *self.permanentFailCodes)
         return code in self.successCodes or (code == 0 and code not in failures)
 
@@ -76,7 +76,7 @@ class _Facts:
 
 
 class PreviewJob(_Facts, cwltool.job.CommandLineJob):
-    """A job that is only looked at. Its environment is what the tool itself asks for."""
+    """A job that is inspected but never run. Its environment has only the tool's own variables."""
 
     def prepare_environment(self, runtimeContext: RuntimeContext, envVarReq: Any) -> None:
         """Leave out the host's variables."""
@@ -153,7 +153,7 @@ class _Routed(_Facts):
         self.collect_outputs, self.builder.make_fs_access = collect_and_check, make_recording_access
 
     def create_runtime(self, env: MutableMapping[str, str], context: RuntimeContext) -> Any:
-        # With a count in sight cwltool adds --gpus=N, which means GPUs 0 to N-1.
+        # If cwltool sees a GPU count, it adds --gpus=N, which means GPUs 0 to N-1.
         resources = self.builder.resources
         self.builder.resources = {**resources, "cudaDeviceCount": 0}
         try:
@@ -195,7 +195,7 @@ def _popen(commands: list[str], *args: Any, **given: Any) -> int:
         return _plain_popen(commands, *args, **given)
     job, env = route.job, dict(given["env"])
     tool_at = len(commands) - len(job.command_line)
-    engine_at = tool_at - route.engine_words
+    engine_at = tool_at - route.engine_arg_count
     if job.engine != "none":
         env = {name: value for name, value in env.items() if os.environ.get(name) != value}
     script = given["job_script_contents"]
@@ -226,7 +226,7 @@ def _popen(commands: list[str], *args: Any, **given: Any) -> int:
 
 
 def _stage_script(script: str, folder: str) -> None:
-    """Lay out the wrapper through which SoftwareRequirement's resolvers set up a step."""
+    """Write the wrapper script that SoftwareRequirement's resolvers use to set up a step."""
     with open(os.path.join(folder, "run_job.bash"), "w", encoding="utf-8") as file:
         file.write(script)
     for module in (run_job, env_to_stdout):

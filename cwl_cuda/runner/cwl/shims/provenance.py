@@ -45,7 +45,7 @@ class _Locked:
 
 
 class Provenance:
-    """Does for every job what cwltool does only in a serial run. Without --provenance, nothing."""
+    """Records each job under --provenance. cwltool itself does this only in a serial run."""
 
     def __init__(self, process: Process, job_order: Any, context: RuntimeContext) -> None:
         self.lock = threading.RLock()  # for the main thread to hold while it runs the workflow
@@ -59,7 +59,7 @@ class Provenance:
     def begin(self, job: Any, name: str | None = None) -> RuntimeContext:
         """Record a job's start, and return the context to run it in.
 
-        In a workflow each attempt is an activity of its own. A lone tool's all belong to the run's.
+        In a workflow, each attempt is an activity. A lone tool's attempts share the run's activity.
         """
         process, research = self._process, self._context.research_obj
         lone = not isinstance(process, Workflow)
@@ -92,7 +92,7 @@ class Provenance:
             context.prov_obj.record_process_end(name, context.process_run_id, outputs, now)
 
     def omit_outputs(self, context: RuntimeContext | None) -> None:
-        """Leave out what a failed attempt made, which must not pass for the step's result."""
+        """Leave a failed attempt's outputs out of the record. They are not the step's result."""
         if context and isinstance(profile := cast(Any, context.prov_obj), _Locked):
             profile.omits_outputs = True
 
