@@ -35,7 +35,7 @@ _MASK_WORDS = 4096 // _WORD_BITS
 
 
 def read_host(nvml: Nvml, sysfs: Sysfs) -> Machine:
-    """Return the GPUs that the device cgroup lets through, numbered as CUDA numbers them."""
+    """Return the GPUs that the device cgroup allows, numbered as CUDA numbers them."""
     with nvml.bounded(CALL_PATIENCE):
         return _read_host(nvml, sysfs)
 
@@ -56,7 +56,7 @@ def _read_host(nvml: Nvml, sysfs: Sysfs) -> Machine:
                 raise GpuLostError(f'NVML says "{words}"')
             gpu = _read_gpu(nvml, sysfs, handle, len(gpus))
         except GpuLostError as error:
-            # It keeps its index, or masks and site files would name the wrong cards.
+            # A lost GPU keeps its index. Otherwise masks and site files would name the wrong GPUs.
             handle, gpu = None, Gpu(index=len(gpus), uuid=f"{DEAD}{len(gpus)}", excluded=str(error))
         if gpu.excluded not in (None, IN_MIG_MODE):
             logger.warning("GPU %d is out of the pool: %s.", gpu.index, gpu.excluded)
@@ -144,7 +144,7 @@ def _read_links(
     for a, b in itertools.combinations(range(len(gpus)), 2):
         width = lanes[a][gpus[b].bus_id or ""] + min(lanes[a][_SWITCH], lanes[b][_SWITCH])
         if not width and lanes[a] and lanes[b]:
-            # Links whose far end NVML does not name: the peer-to-peer status settles it.
+            # NVML does not name the far end of these links, so use the peer-to-peer status.
             status = nvml.ask("nvmlDeviceGetP2PStatus", handles[a], handles[b], _P2P_NVLINK)
             width = min(lanes[a][None], lanes[b][None]) if status == 0 else 0
         if width:
@@ -180,10 +180,12 @@ def _nvlinks(nvml: Nvml, handle: Any, peers: set[str | None]) -> Counter[str | N
 
 
 def _pcie_link(sysfs: Sysfs, first: Gpu, second: Gpu) -> str | None:
-    """Work out from sysfs what NVML would not say."""
+    """Derive the PCIe link between two GPUs from sysfs, when NVML does not report it."""
     paths = [sysfs.ancestry(gpu.bus_id) if gpu.bus_id else [] for gpu in (first, second)]
     shared = len(set(paths[0]) & set(paths[1]))
-    if shared > 1:  # below the host bridge; one switch leaves each only its own downstream port
+    # They share a bridge below the host bridge. Under a single switch, the paths differ only in the
+    # last port.
+    if shared > 1:
         return "PIX" if max(map(len, paths)) - shared <= 1 else "PXB"
     if None not in (first.numa_node, second.numa_node) and first.numa_node != second.numa_node:
         return "SYS"

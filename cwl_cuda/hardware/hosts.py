@@ -4,10 +4,10 @@ import os
 
 
 def is_wsl() -> bool:
-    """Tell Windows' Linux, whose GPUs Windows uses too, all through one device."""
+    """Return True under WSL, where Linux shares the GPUs with Windows through one device."""
     return "microsoft" in os.uname().release.lower() or os.path.exists("/dev/dxg")
 
 
 def is_jetson() -> bool:
-    """Tell NVIDIA's boards."""
+    """Return True on an NVIDIA Jetson board."""
     return os.path.exists("/etc/nv_tegra_release")

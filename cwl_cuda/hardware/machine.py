@@ -13,7 +13,7 @@ from cwl_cuda.base.values import Version
 
 MAX_GPUS = 256
 BARE_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
-DEAD = "GPU-dead-"  # and its index: the UUID of a GPU that cannot tell its own
+DEAD = "GPU-dead-"  # prefix of the placeholder UUID of a GPU that does not report its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +29,9 @@ class Gpu:
     numa_node: int | None = None
     cpus: frozenset[int] = frozenset()
     parent: int | None = None  # for a MIG instance, the index of its GPU
-    former_id: str | None = None  # and its name for older drivers, MIG-GPU-<uuid>/gi/ci
-    gpu_instance: int | None = None  # and the part of the GPU whose memory it has, or shares
-    host_index: int | None = None  # where a device cgroup renumbers the GPUs
+    former_id: str | None = None  # its name for older drivers, MIG-GPU-<uuid>/gi/ci
+    gpu_instance: int | None = None  # the id of the MIG GPU instance whose memory it uses
+    host_index: int | None = None  # its index on the host, if a device cgroup renumbers the GPUs
     unified_memory: bool = False  # its memory is the host's RAM
     excluded: str | None = None  # why steps may not use it
 
@@ -47,7 +47,7 @@ class Gpu:
 
     @property
     def domain(self) -> Hashable:
-        """Equal for GPUs on one NUMA node. Old drivers tell that only by the CPUs."""
+        """A key that is equal for GPUs on one NUMA node. Old drivers report only the CPUs."""
         return self.cpus if self.numa_node is None else self.numa_node
 
 
@@ -57,23 +57,23 @@ class CpuLayout:
 
     nodes: Mapping[int, frozenset[int]] = field(default_factory=dict)
     distances: Mapping[int, Mapping[int, int]] = field(default_factory=dict)
-    memory_nodes: frozenset[int] | None = None  # those with memory that the runner may use
+    memory_nodes: frozenset[int] | None = None  # nodes with memory that the runner may use
     siblings: Mapping[int, frozenset[int]] = field(default_factory=dict)
     allowed: frozenset[int] | None = None  # the runner's own CPUs
-    restricted: bool = False  # whether those are fewer than the host has
+    restricted: bool = False  # whether `allowed` is fewer than the host's CPUs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """GPUs are in nvidia-smi's order, with any MIG instances after them."""
+    """A host's hardware. The GPUs are in nvidia-smi's order, followed by any MIG instances."""
 
     gpus: tuple[Gpu, ...] = ()
     links: tuple[tuple[str, ...], ...] | None = None  # between whole GPUs
     cuda_version: Version | None = None
     driver_version: str | None = None
     layout: CpuLayout = field(default_factory=CpuLayout)
-    order: tuple[int, ...] = ()  # of an inherited CUDA_VISIBLE_DEVICES
-    reachable: tuple[int, ...] = ()  # where a device cgroup renumbers: the GPUs behind 0, 1, ...
+    order: tuple[int, ...] = ()  # the GPU order of an inherited CUDA_VISIBLE_DEVICES
+    reachable: tuple[int, ...] = ()  # under a device cgroup, the GPUs that CUDA numbers 0, 1, ...
     simulated: bool = False
     problem: str | None = None  # why there are no GPUs at all
 
@@ -98,7 +98,7 @@ class Machine:
 
     @functools.cached_property
     def memory_mates(self) -> Mapping[int, tuple[int, ...]]:
-        """For each compute instance of a MIG instance that has several, the others."""
+        """For each MIG compute instance that shares its memory, the instances it shares it with."""
         parts = [gpu for gpu in self.gpus if gpu.gpu_instance is not None]
         found = {
             a.index: tuple(

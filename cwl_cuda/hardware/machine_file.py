@@ -89,7 +89,7 @@ def _devices(entries: list[Node]) -> tuple[Gpu, ...]:
                 memory_mib=memory,
                 compute_capability=entry.get("compute_capability", values.capability),
                 bus_id=entry.get("bus_id", short_bus_id),
-                numa_node=None if numa_node == -1 else numa_node,  # sysfs's word for unknown
+                numa_node=None if numa_node == -1 else numa_node,  # sysfs uses -1 for unknown
                 cpus=entry.get("cpus", parse_cpus) or frozenset(),
                 unified_memory=bool(entry.get("unified_memory", values.flag)),
                 excluded="it was dead when the file was made" if uuid.startswith(DEAD) else None,
@@ -107,9 +107,9 @@ def _devices(entries: list[Node]) -> tuple[Gpu, ...]:
 
 
 def _uuid(text: str) -> str:
-    # A UUID goes into comma-separated lists and engines' flags, where it must stay one id.
-    sound = BARE_UUID.fullmatch(text) or re.fullmatch(r"[A-Za-z][A-Za-z0-9_./:-]{0,99}", text)
-    if not sound or text in ("all", "none", "void"):
+    # A UUID is put in comma-separated lists and engine flags, so it must not hold separators.
+    valid = BARE_UUID.fullmatch(text) or re.fullmatch(r"[A-Za-z][A-Za-z0-9_./:-]{0,99}", text)
+    if not valid or text in ("all", "none", "void"):
         raise ValueError(f"{text!r} is not a GPU's UUID. `nvidia-smi -L` lists them.")
     return text
 

@@ -1,4 +1,4 @@
-"""The limits that a run inherits, which decide its pool."""
+"""Limits the pool to the GPUs that CUDA_VISIBLE_DEVICES (the mask) and Slurm allow."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -25,9 +25,9 @@ def apply_masks(machine: Machine, environ: Mapping[str, str]) -> Machine:
     if VISIBLE not in environ:
         return machine
     text = environ[VISIBLE]
-    named, fault = _read_mask(machine, text)
-    if fault and named:
-        logger.warning("%s=%s: %s.", VISIBLE, text, fault)
+    named, problem = _read_mask(machine, text)
+    if problem and named:
+        logger.warning("%s=%s: %s.", VISIBLE, text, problem)
     mixed = len({gpu.name for gpu in machine.gpus if gpu.parent is None}) > 1
     by_speed = environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     if named and mixed and by_speed and text.strip()[0].isdigit():
@@ -39,20 +39,20 @@ def apply_masks(machine: Machine, environ: Mapping[str, str]) -> Machine:
         )
     order = _with_instances(machine, named)
     state = f"={text}" if text.strip() else " is empty and"
-    reason = f"{VISIBLE}{state} hides it{f' ({fault})' if fault else ''}"
+    reason = f"{VISIBLE}{state} hides it{f' ({problem})' if problem else ''}"
     return replace(keep_only(machine, order, reason), order=tuple(order))
 
 
 def _with_instances(machine: Machine, named: list[int]) -> list[int]:
-    """Put each GPU's MIG instances behind it."""
+    """Return the indices, with each GPU followed by its MIG instances."""
     found = (g.index for index in named for g in machine.gpus if index in (g.index, g.parent))
     return list(dict.fromkeys(found))
 
 
 def _apply_allocation(machine: Machine, environ: Mapping[str, str]) -> Machine:
-    """Keep to a Slurm job's GPUs where the machine lists more, as a machine file does.
+    """Limit the pool to the Slurm job's GPUs, if the machine lists more (as a machine file does).
 
-    Slurm's ids are the host's own. Under a device cgroup CUDA_VISIBLE_DEVICES counts from 0.
+    Slurm's ids are host indices. Under a device cgroup, CUDA_VISIBLE_DEVICES counts from 0.
     """
     name = "SLURM_STEP_GPUS" if environ.get("SLURM_STEP_GPUS") else "SLURM_JOB_GPUS"
     if not re.fullmatch(r"[0-9]{1,3}(,[0-9]{1,3})*", environ.get(name, "")):
@@ -76,12 +76,12 @@ def _apply_allocation(machine: Machine, environ: Mapping[str, str]) -> Machine:
 
 
 def _read_mask(machine: Machine, text: str) -> tuple[list[int], str | None]:
-    """Read the variable as CUDA does. Return the devices, and any fault that cut the list short."""
+    """Parse the mask as CUDA does. Return the devices, and any problem that ended the list."""
     named: list[int] = []
     for entry in text.split(",") if text.strip() else ():
         index = _find(machine, entry.strip())
         if index is None:
-            return named, f"{entry.strip()!r} names no one GPU, which ends the list"
+            return named, f"{entry.strip()!r} does not name exactly one GPU, which ends the list"
         if index in named:
             return [], f"it names GPU {index} twice, which CUDA refuses"
         named.append(index)
@@ -95,10 +95,10 @@ def _find(machine: Machine, entry: str) -> int | None:
     exact = [
         gpu.index for gpu in machine.gpus if entry in (gpu.uuid, f"GPU-{gpu.uuid}", gpu.former_id)
     ]
-    begun = [
+    by_prefix = [
         gpu.index
         for gpu in machine.gpus
         if len(entry) > len("GPU-") and gpu.uuid.lower().startswith(entry.lower())
     ]
-    matches = exact or begun
+    matches = exact or by_prefix
     return matches[0] if len(matches) == 1 else None

@@ -1,4 +1,4 @@
-"""What is happening on a GPU right now. No failure or hang of NVML gets past this module."""
+"""Reads the current state of GPUs. NVML errors and hangs never reach the caller."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from cwl_cuda.hardware.nvml import GpuLostError, Nvml
 
 T = TypeVar("T")
 
-_PATIENCE = 1.0
+_TIMEOUT = 1.0
 # These hold a compute context on some desktops, besides drawing.
 _DISPLAY_SERVERS = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote", "kwin", "mutter", "sway")
 _MPS_SERVER = "nvidia-cuda-mps"
@@ -35,20 +35,20 @@ class GpuProcess:
     memory_mib: int | None
     display: bool = False  # it draws, and does not compute
     utilization: int | None = None
-    mps_server: bool = False  # it works for other processes
+    mps_server: bool = False  # it runs GPU work on behalf of other processes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """One look at one GPU. What NVML did not say is None."""
+    """The state of one GPU at one moment. Values that NVML did not report are None."""
 
     processes: tuple[GpuProcess, ...] | None = None
     total_mib: int | None = None
     used_mib: int | None = None
     utilization: int | None = None
     lost: str | None = None  # why no step can use it
-    hides: bool = False  # whether memory that no listed process has may be an unlisted one's
-    exclusive: bool = False  # it takes one process at most
+    may_hide_processes: bool = False  # whether unexplained memory may belong to unlisted processes
+    exclusive: bool = False  # its compute mode allows only one process
 
     @property
     def computing(self) -> list[GpuProcess]:
@@ -59,7 +59,7 @@ class Reading:
     def compute_mib(self) -> int:
         """The memory that computing processes hold."""
         listed = sum(process.memory_mib or 0 for process in self.computing)
-        return listed + self.unlisted_mib * self.hides
+        return listed + self.unlisted_mib * self.may_hide_processes
 
     @property
     def unlisted_mib(self) -> int:
@@ -71,15 +71,15 @@ class Reading:
 
 
 class Monitor:
-    """Reads GPUs by UUID. Without a driver, and on a simulated machine, it knows nothing.
+    """Reads GPUs by UUID. It returns no data without a driver, or on a simulated machine.
 
-    Each GPU is read in a thread of its own, so that a slow or hung one hides no other.
+    Each GPU is read in its own thread, so a slow or hung GPU does not delay the others.
     """
 
     def __init__(self, simulated: bool, open_nvml: Callable[[], Nvml] = Nvml) -> None:
-        self._errors: dict[str, int | None] = {}  # uncorrected ones, when last looked at
-        self._late: dict[tuple[str, str], Future[Any]] = {}
-        self._is_hosts_too: dict[str, bool] = {}
+        self._errors: dict[str, int | None] = {}  # uncorrected ECC errors at the last check
+        self._pending: dict[tuple[str, str], Future[Any]] = {}
+        self._shared_with_host: dict[str, bool] = {}
         self._nvml = None
         try:
             self._nvml = None if simulated else open_nvml()
@@ -91,15 +91,15 @@ class Monitor:
         """Whether there is a driver to ask."""
         return self._nvml is not None
 
-    def occupancy(self, uuids: Sequence[str], seconds: float = _PATIENCE) -> dict[str, Reading]:
-        """Return who is on each GPU that answers in time, or has answered since the last call."""
+    def occupancy(self, uuids: Sequence[str], seconds: float = _TIMEOUT) -> dict[str, Reading]:
+        """Return each GPU's processes and memory. A late answer is returned by the next call."""
         read = functools.partial(self._read, None)
-        return self._each("occupancy", uuids, read, seconds, stranger=Reading())
+        return self._each("occupancy", uuids, read, seconds, if_unknown=Reading())
 
     def activity(
-        self, uuids: Sequence[str], window: float = 1, seconds: float = _PATIENCE
+        self, uuids: Sequence[str], window: float = 1, seconds: float = _TIMEOUT
     ) -> dict[str, Reading]:
-        """Return that, and how hard each GPU and each process worked in the last seconds."""
+        """Like `occupancy`, with the GPU and process utilization over the last `window` s."""
         return self._each("activity", uuids, functools.partial(self._read, window), seconds)
 
     def joules(self, uuids: Sequence[str]) -> float | None:
@@ -108,20 +108,20 @@ class Monitor:
         def read(nvml: Nvml, uuid: str, handle: Any) -> Any:
             return nvml.ask("nvmlDeviceGetTotalEnergyConsumption", handle)
 
-        found = self._each("energy", uuids, read, _PATIENCE / 4, late_will_do=False)
+        found = self._each("energy", uuids, read, _TIMEOUT / 4, accept_late=False)
         counters = [found.get(uuid) for uuid in uuids]
         return None if None in counters else sum(filter(None, counters)) / 1000
 
     def begin_counting_errors(self, uuids: Sequence[str]) -> None:
-        """Note the GPUs' errors so far, so that `faults` tells only of new ones."""
+        """Record the GPUs' current error counts, so that `faults` reports only new errors."""
         if self._nvml and (new := [uuid for uuid in uuids if uuid not in self._errors]):
             self._errors.update(dict.fromkeys(new))
             self.faults(new)
 
     def faults(self, uuids: Sequence[str]) -> dict[str, str]:
         """Say what is wrong with each of these GPUs that is lost or reports a fault."""
-        found = self._each("faults", uuids, self._fault, _PATIENCE, late_will_do=False)
-        return {uuid: words for uuid, words in found.items() if words}
+        found = self._each("faults", uuids, self._fault, _TIMEOUT, accept_late=False)
+        return {uuid: message for uuid, message in found.items() if message}
 
     def _fault(self, nvml: Nvml, uuid: str, handle: Any) -> str | None:
         try:
@@ -141,31 +141,31 @@ class Monitor:
         uuids: Iterable[str],
         read: Callable[[Nvml, str, Any], T | None],
         seconds: float,
-        late_will_do: bool = True,
-        stranger: T | None = None,
+        accept_late: bool = True,
+        if_unknown: T | None = None,
     ) -> dict[str, T]:
-        """Return the answers that come in time. A call that still hangs is not made again.
+        """Read each GPU, and return the answers that arrive in time. A hung call is not repeated.
 
-        `stranger` is the answer for a GPU that the driver does not know.
+        `if_unknown` is the answer for a GPU that the driver does not know.
         """
         if (nvml := self._nvml) is None:
             return {}
 
         def ask(uuid: str) -> T | None:
             handle = nvml.handle_of(uuid)
-            return stranger if handle is None else read(nvml, uuid, handle)
+            return if_unknown if handle is None else read(nvml, uuid, handle)
 
         futures, fresh = {}, []
         for uuid in uuids:
-            future = self._late.pop((kind, uuid), None)
-            if future is None or (future.done() and not late_will_do):
+            future = self._pending.pop((kind, uuid), None)
+            if future is None or (future.done() and not accept_late):
                 fresh.append(future := in_background(functools.partial(ask, uuid)))
             futures[uuid] = future
         wait(fresh, seconds)
         found = {}
         for uuid, future in futures.items():
             if not future.done():
-                self._late[kind, uuid] = future
+                self._pending[kind, uuid] = future
             elif error := future.exception():
                 logger.debug("NVML (%s): %r", kind, error)
             elif (answer := future.result()) is not None:
@@ -187,8 +187,8 @@ class Monitor:
                 nvml.require_alive(handle)
         except GpuLostError as error:
             return Reading(lost=str(error))
-        if uuid not in self._is_hosts_too:
-            self._is_hosts_too[uuid] = _serves_the_host(nvml, handle)
+        if uuid not in self._shared_with_host:
+            self._shared_with_host[uuid] = _host_uses_memory(nvml, handle)
         unknown = listed is None or any(process.memory_mib is None for process in listed)
         return Reading(
             processes=listed,
@@ -196,13 +196,14 @@ class Monitor:
             used_mib=used,
             utilization=rates.gpu if rates else None,
             lost=lost,
-            hides=(unknown or processes.are_hidden()) and not self._is_hosts_too[uuid],
+            may_hide_processes=(unknown or processes.are_hidden())
+            and not self._shared_with_host[uuid],
             exclusive=exclusive and not any(process.mps_server for process in listed or ()),
         )
 
 
-def _serves_the_host(nvml: Nvml, handle: Any) -> bool:
-    """Tell whether the operating system keeps things of its own in the GPU's memory."""
+def _host_uses_memory(nvml: Nvml, handle: Any) -> bool:
+    """Return True if the operating system stores its own data in the GPU's memory."""
     is_node = nvml.ask("nvmlDeviceGetNumaNodeId", handle) is not None
     return (
         is_wsl() or is_node or bool(_COHERENT.search(nvml.ask("nvmlDeviceGetName", handle) or ""))

@@ -1,4 +1,4 @@
-"""NVML, of which any single call may be unsupported, fail or hang."""
+"""A wrapper for NVML, in which any call may be unsupported, fail or hang."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ class GpuLostError(Exception):
 
 
 class Answer(NamedTuple):
-    """A call's value, or its error's code and words."""
+    """The result of an NVML call: its value, or its error code and message."""
 
     value: Any = None
     code: int = 0
@@ -44,17 +44,18 @@ class Nvml:
     """An open NVML library. `listener` is told of every call and its answer."""
 
     def __init__(self, listener: Callable[..., None] | None = None) -> None:
-        import pynvml  # here, since a workflow without GPU steps need not pay for the import
+        import pynvml  # imported late, so workflows without GPU steps start faster
 
-        self.handles: dict[str, Any] = {}  # by UUID. Asking by UUID fails if any GPU is lost
+        # Cached by UUID, because NVML's own lookup by UUID fails if any GPU is lost.
+        self.handles: dict[str, Any] = {}
         self._library = pynvml
         self._listener = listener
-        self._patience = threading.local()
+        self._timeout = threading.local()
         self._hung: set[tuple[str, str]] = set()
         with self.bounded(INIT_PATIENCE):
             _, code, words = self.answer("nvmlInit")
         if code:
-            # For this one pynvml has words of its own; people search for the driver's.
+            # pynvml has its own text for error 18. Use the driver's, which people search for.
             words = (code == 18 and self.ask("nvmlErrorString", code)) or words
             raise CwlCudaError(
                 f'the NVIDIA driver cannot be used: NVML says "{words}". '
@@ -63,18 +64,19 @@ class Nvml:
 
     @contextlib.contextmanager
     def bounded(self, seconds: float) -> Iterator[None]:
-        """Give up on each of this thread's calls after so long."""
-        self._patience.seconds = seconds
+        """Apply a timeout to each NVML call that this thread makes inside the block."""
+        self._timeout.seconds = seconds
         try:
             yield
         finally:
-            self._patience.seconds = None
+            self._timeout.seconds = None
 
     def answer(self, function: str, *args: Any, **kwargs: Any) -> Answer:
-        """Make a call. Nothing is raised."""
+        """Call an NVML function, and return its value or error. Never raises."""
         call = functools.partial(self._try, function, args, kwargs)
-        seconds = getattr(self._patience, "seconds", None)
-        # One dead GPU must not hide the others, so these two hang for each GPU by itself.
+        seconds = getattr(self._timeout, "seconds", None)
+        # A function that has hung is not called again. For these two functions that is tracked per
+        # GPU, so that one dead GPU does not hide the others.
         key = function, repr(args) if function.endswith(("ByIndex", "GetUUID")) else ""
         if key in self._hung:
             found = Answer(None, TIMEOUT, "no answer")
@@ -94,7 +96,7 @@ class Nvml:
     def _try(self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         try:
             value = getattr(self._library, function)(*args, **kwargs)
-        except Exception as error:  # pynvml has more kinds than NVMLError, and may lack the call
+        except Exception as error:  # pynvml raises more than NVMLError, and may lack the function
             logger.debug("%s: %r", function, error)
             return Answer(None, getattr(error, "value", -1), str(error))
         return Answer(value)
@@ -111,7 +113,7 @@ class Nvml:
         return self.answer(function, *args).value
 
     def uuids(self) -> list[str]:
-        """Return the whole GPUs that answer, and keep their handles."""
+        """Return the UUIDs of the whole GPUs that respond, and cache their handles."""
         indices = range(self.ask("nvmlDeviceGetCount") or 0)
         handles = (self.ask("nvmlDeviceGetHandleByIndex", index) for index in indices)
         found = {self.ask("nvmlDeviceGetUUID", h): h for h in handles if h is not None}
@@ -151,7 +153,7 @@ class Nvml:
         return _RECOVERIES.get(fields[0].value.uiVal) if known else None
 
     def condition(self, handle: Any) -> tuple[str | None, bool]:
-        """Return why no step can use the GPU, if so, and whether it takes one process at most."""
+        """Return why the GPU is unusable (or None), and whether it allows only one process."""
         mode = self.call("nvmlDeviceGetComputeMode", handle)
         if mode == _PROHIBITED:
             return "its compute mode is PROHIBITED", False

@@ -9,7 +9,7 @@ from cwl_cuda.hardware.machine import Gpu, Machine, short_bus_id
 
 
 def apply_overrides(machine: Machine, overrides: Iterable[GpuOverride]) -> Machine:
-    """Return the corrected machine. Later overrides win, and reach a GPU's MIG instances."""
+    """Return the corrected machine. Later overrides win. They also apply to MIG instances."""
     gpus = list(machine.gpus)
     for override in overrides:
         named = [gpu.index for gpu in machine.gpus if is_named(override.gpu, gpu)]

@@ -17,7 +17,7 @@ class Sysfs:
         self._driver = root.parent / "proc/driver/nvidia/gpus"
 
     def gpu_bus_ids(self) -> list[str]:
-        """Return all the driver's GPUs in the host's order, even those behind a device cgroup."""
+        """Return all the driver's GPUs in the host's order, even those a device cgroup hides."""
         return sorted(path.name.lower() for path in self._driver.glob("*"))
 
     def numa_node(self, bus_id: str) -> int | None:

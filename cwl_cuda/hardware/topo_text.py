@@ -1,6 +1,6 @@
-"""Pasted `nvidia-smi topo -m` output.
+"""Parses pasted `nvidia-smi topo -m` output.
 
-Pasting loses tabs and alignment, so cells are known by what they hold and not by where they are.
+Pasting loses tabs and alignment, so cells are recognized by content and not by position.
 """
 
 import re
@@ -26,7 +26,7 @@ class _Row(NamedTuple):
 
 
 def is_topo_text(text: str) -> bool:
-    """Tell this output from a machine file."""
+    """Return True if the text is `nvidia-smi topo -m` output and not a machine file."""
     has_table = re.search(rf"{_GPU}\s*(?:{_GPU}|{_LINK}\b|CPU Affinity)", text)
     return bool(has_table) and not re.search(r"""\bgpus["']?\s*:(?:\s|\[)""", text)
 
@@ -100,6 +100,6 @@ def _affinity(rest: str, header: str) -> tuple[frozenset[int], int | None]:
         elif cells[0].isdigit():  # a CPU cell would list several CPUs
             cells.insert(0, "N/A")
     cpus, numa = [*cells, "N/A", "N/A"][:2]
-    # "0,5-11" is the CPUs' node, then nodes of GPU memory. "0-1" names no one node.
+    # In "0,5-11", 0 is the CPUs' node and the rest are GPU memory nodes. "0-1" is ambiguous.
     node = re.fullmatch(r"([0-9]{1,4})(?:,.*)?", numa)
     return parse_cpus("" if cpus == "N/A" else cpus.rstrip(",")), int(node[1]) if node else None
