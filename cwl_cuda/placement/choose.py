@@ -14,7 +14,7 @@ from cwl_cuda.placement.policies.spread import crowding, spread
 from cwl_cuda.placement.search import Search
 
 Policy = Callable[[Machine, Sequence[int], int], Iterable[int]]
-# These need no search of the entry points, which every Slurm job would pay for.
+# Listed here to avoid a search of the entry points, which would slow down every Slurm job.
 _BUILT_IN: dict[str, Policy] = {"first": first, "pack": pack, "spread": spread}
 
 
@@ -55,14 +55,14 @@ def choose_gpus(
 
 
 def is_blind(machine: Machine, policy: str | Policy) -> bool:
-    """Tell whether the policy goes by links, which this machine does not know."""
+    """Return True if the policy needs the GPU links, and they are unknown on this machine."""
     return machine.links is None and load_policy(policy) in (pack, spread)
 
 
 def is_bounded(
     machine: Machine, candidates: Sequence[int], count: int, policy: str | Policy
 ) -> bool:
-    """Tell whether the choice is too large for the policy to prove its answer the best."""
+    """Return True if there are too many sets for an exact search, so the best may be missed."""
     function = load_policy(policy)
     if function not in (pack, spread):
         return False

@@ -15,13 +15,13 @@ def choose_cpus(
     cores: int,
     taken: frozenset[int] = frozenset(),
 ) -> frozenset[int] | None:
-    """Return a step's CPUs: empty to run unpinned, None to wait for `exclusive` cores."""
+    """Return a step's CPUs. Empty means unpinned. None means it must wait for `exclusive` cores."""
     if binding == "none" or why_unpinned(machine, indices):
         return frozenset()
     if binding == "exclusive":
         return _exclusive(machine, indices, cores, taken)
     cpus = _local(machine, indices)
-    for group in _outward(machine, indices):
+    for group in _cpus_by_distance(machine, indices):
         if len(cpus) >= cores:
             break
         cpus |= group
@@ -29,7 +29,7 @@ def choose_cpus(
 
 
 def why_unpinned(machine: Machine, indices: Sequence[int]) -> str | None:
-    """Say why these GPUs have no CPUs to bind to, if so."""
+    """Return the reason why these GPUs have no CPUs to bind to, or None."""
     if _local(machine, indices):
         return None
     near = frozenset().union(*(machine.gpus[index].cpus for index in indices))
@@ -42,7 +42,7 @@ def why_unpinned(machine: Machine, indices: Sequence[int]) -> str | None:
 
 
 def memory_nodes(machine: Machine, indices: Sequence[int], cpus: frozenset[int]) -> frozenset[int]:
-    """Return the nodes that `strict` keeps the memory of a step on these CPUs to."""
+    """Return the NUMA nodes that `strict` memory binding allows a step on these CPUs."""
     layout = machine.layout
     homes = {node for node, members in layout.nodes.items() if members & cpus}
     if layout.memory_nodes is None:  # a described machine
@@ -67,7 +67,7 @@ def _distance(machine: Machine, first: int, second: int) -> int:
     return machine.layout.distances.get(first, {}).get(second, _FAR + abs(first - second))
 
 
-def _outward(machine: Machine, indices: Sequence[int]) -> Iterator[frozenset[int]]:
+def _cpus_by_distance(machine: Machine, indices: Sequence[int]) -> Iterator[frozenset[int]]:
     """Yield the allowed CPUs node by node, nearest to the GPUs first."""
     nodes = machine.layout.nodes
     local = _local(machine, indices)
@@ -91,16 +91,17 @@ def _exclusive(
         return list(dict.fromkeys(core & machine.cpus for core in cores))
 
     wanted = min(max(wanted, 1), len(cores_of(machine.cpus)))
-    # Deal the cores round the GPUs' nodes, so that each GPU has some next to it.
+    # Take cores from each GPU's node in turn, so that each GPU has some next to it.
     groups = dict.fromkeys(machine.gpus[index].cpus & machine.cpus for index in indices)
-    piles = [[core for core in cores_of(group) if not core & taken] for group in groups]
-    dealt = sorted(
-        ((turn, core) for pile in piles for turn, core in enumerate(pile)), key=lambda x: x[0]
+    free_by_group = [[core for core in cores_of(group) if not core & taken] for group in groups]
+    interleaved = sorted(
+        ((turn, core) for group_cores in free_by_group for turn, core in enumerate(group_cores)),
+        key=lambda x: x[0],
     )
-    chosen = dict.fromkeys(core for _, core in dealt)
-    # Go farther only for a step that its own nodes could never hold; others wait their turn.
+    chosen = dict.fromkeys(core for _, core in interleaved)
+    # Use farther nodes only if the local ones are too small. If they are only busy, wait.
     reach = _local(machine, indices)
-    for group in _outward(machine, indices):
+    for group in _cpus_by_distance(machine, indices):
         if len(cores_of(reach)) >= wanted:
             break
         reach |= group

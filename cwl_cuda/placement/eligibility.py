@@ -11,7 +11,7 @@ from cwl_cuda.request.model import GpuRequest
 
 @dataclass(frozen=True)
 class Eligibility:
-    """What a request can have of a machine. With a `problem`, what a hint falls back to."""
+    """The GPUs that a request can get. If `problem` is set, this is the fallback for a hint."""
 
     candidates: tuple[int, ...]
     count_min: int
@@ -21,8 +21,8 @@ class Eligibility:
 
 
 def assess(machine: Machine, request: GpuRequest) -> Eligibility:
-    """Hold a request against the idle machine."""
-    reasons = {gpu.index: _objections(machine, gpu, request) for gpu in machine.gpus}
+    """Check what the request could get if the whole machine were idle."""
+    reasons = {gpu.index: _reasons_unfit(machine, gpu, request) for gpu in machine.gpus}
     candidates = tuple(index for index in machine.pool if not reasons[index])
 
     def most(link_min: str | None) -> int:
@@ -48,7 +48,7 @@ def assess(machine: Machine, request: GpuRequest) -> Eligibility:
 
 
 def unchecked(machine: Machine, request: GpuRequest) -> list[str]:
-    """Return what the request asks about and the machine does not say."""
+    """Return the properties that the request constrains but that are unknown on this machine."""
     gpus = [machine.gpus[index] for index in machine.pool]
     facts = (
         ("CUDA version", request.cuda_version, [machine.cuda_version for _ in gpus]),
@@ -63,7 +63,7 @@ def unchecked(machine: Machine, request: GpuRequest) -> list[str]:
     return [name for name, asked, known in facts if asked and None in known]
 
 
-def _objections(machine: Machine, gpu: Gpu, request: GpuRequest) -> list[str]:
+def _reasons_unfit(machine: Machine, gpu: Gpu, request: GpuRequest) -> list[str]:
     if gpu.excluded:
         return [gpu.excluded]
     reasons = list(filter(None, [request.version_shortfall(machine.cuda_version)]))
@@ -76,7 +76,7 @@ def _objections(machine: Machine, gpu: Gpu, request: GpuRequest) -> list[str]:
 
 
 def _is_model(name: str, pattern: str) -> bool:
-    """Match a glob, or whole words of the name: "A100" is an "NVIDIA A100-SXM4", "A10" is not."""
+    """Match a glob or whole words. "A100" matches "NVIDIA A100-SXM4", but "A10" does not."""
     name, pattern = name.lower(), pattern.lower()
     return fnmatchcase(name, pattern) or (
         f" {pattern.replace('-', ' ')} " in f" {name.replace('-', ' ')} "

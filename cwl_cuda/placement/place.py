@@ -17,7 +17,7 @@ BLIND = "The links between this machine's GPUs are unknown, so the first free GP
 
 @dataclass(frozen=True)
 class Placement:
-    """The GPUs, in the order that the step sees them, and its CPUs: none if it is unpinned."""
+    """The chosen GPUs, in the order the step sees them, and its CPUs (empty if unpinned)."""
 
     indices: tuple[int, ...] = ()
     uuids: tuple[str, ...] = ()
@@ -56,7 +56,7 @@ def place_request(
     cpu_binding: str,
     cores: int,
 ) -> tuple[Placement, list[int]]:
-    """Return the placement of the request's Min, and the GPUs that it was chosen from."""
+    """Place the request's minimum GPU count. Also return the candidates that were considered."""
     load_policy(policy)
     found, count = assess(machine, request), request.count_min
     if found.problem:

@@ -27,10 +27,11 @@ from operator import add
 from cwl_cuda.hardware.machine import Machine
 
 ALWAYS_EXACT = 16  # candidates
-MAX_WORK = 40_000  # beyond that: sets that differ by more than symmetry, times their size
+MAX_WORK = 40_000  # with more candidates: the limit on distinct sets times set size
 _SEEDS = 12
 
-# Orders sets, lowest first, by the sum of their links, their NUMA nodes and the sum of their bias.
+# Scores a set from its link sum, its NUMA node count and its bias sum. The lowest score wins. The
+# bias is a cost that the policy gives each GPU.
 Score = Callable[[int, int, int], tuple[int, ...]]
 
 
@@ -46,13 +47,13 @@ class Search:
         self._node_bits = [1 << domains.index(domain) for domain in domains]
 
     def is_exact(self, bias: Sequence[int] | None = None) -> bool:
-        """Tell whether `best` proves its answer."""
+        """Return True if `best` is certain to find the best set."""
         return len(self.levels) == 1 or self._can_try_all(
             self._twins(bias or [0] * len(self.indices))
         )
 
     def best(self, score: Score, bias: Sequence[int], *, strongest: bool) -> list[int]:
-        """Return the set with the lowest score; if `strongest`, among the best weakest links."""
+        """Return the set with the lowest score. With `strongest`, the weakest link counts first."""
         twins = self._twins(bias)
         if self._can_try_all(twins):
             floors = self.levels if strongest else [0]
@@ -62,7 +63,7 @@ class Search:
         return sorted(self.indices[member] for member in found)
 
     def _twins(self, bias: Sequence[int]) -> list[int]:
-        """Name each GPU's class: those that could swap places without changing any score."""
+        """Return each GPU's first twin. Twins can swap places without changing any score."""
         firsts: list[int] = []
         classes = []
         for gpu, row in enumerate(self.weights):
@@ -83,7 +84,7 @@ class Search:
             return True
         if len(self.levels) == 1:
             return False  # growing a set is as exact there, and quicker
-        ways = [1] + [0] * self.count  # to take so many GPUs from the classes so far
+        ways = [1] + [0] * self.count  # ways[n]: ways to take n GPUs from the classes so far
         for size in Counter(twins).values():
             ways = [sum(ways[max(0, total - size) : total + 1]) for total in range(len(ways))]
         return ways[-1] * self.count <= MAX_WORK
@@ -99,14 +100,14 @@ class Search:
         best_score: tuple[int, ...] | None = None
 
         def extend(
-            taken: list[int], allowed: int, gains: list[int], total: int, nodes: int, tilt: int
+            taken: list[int], allowed: int, gains: list[int], total: int, nodes: int, bias_sum: int
         ) -> None:
             nonlocal best, best_score
             missing = self.count - len(taken)
             while allowed.bit_count() >= missing:
                 gpu = (allowed & -allowed).bit_length() - 1
                 allowed ^= 1 << gpu
-                sums = total + gains[gpu], nodes | node_bits[gpu], tilt + bias[gpu]
+                sums = total + gains[gpu], nodes | node_bits[gpu], bias_sum + bias[gpu]
                 if missing > 1:
                     more = list(map(add, gains, weights[gpu]))
                     extend([*taken, gpu], allowed & joined[gpu], more, *sums)
@@ -114,7 +115,7 @@ class Search:
                     value = score(sums[0], sums[1].bit_count(), sums[2])
                     if best_score is None or value < best_score:
                         best, best_score = [*taken, gpu], value
-                # A set that passes this GPU over for its twin is one that has been tried.
+                # Skip this GPU's twins: using one in its place gives an equivalent set.
                 allowed &= ~alike[gpu]
 
         extend([], (1 << len(weights)) - 1, [0] * len(weights), 0, 0, 0)
@@ -138,19 +139,26 @@ class Search:
         left = list(order)
         gains = [0] * len(order)
         lows = [self.levels[0]] * len(order)  # the set's weakest link, were that GPU added
-        total = nodes = tilt = 0
+        total = nodes = bias_sum = 0
         value: tuple[int, ...] = ()
 
         def with_gpu(gpu: int) -> tuple[int, ...]:
             spanned = (nodes | self._node_bits[gpu]).bit_count()
-            return (-lows[gpu] * strongest, *score(total + gains[gpu], spanned, tilt + bias[gpu]))
+            return (
+                -lows[gpu] * strongest,
+                *score(total + gains[gpu], spanned, bias_sum + bias[gpu]),
+            )
 
         while len(taken) < self.count:
             gpu = min(left, key=with_gpu) if taken or seed is None else seed
             value = with_gpu(gpu)
             taken.append(gpu)
             left.remove(gpu)
-            total, nodes, tilt = total + gains[gpu], nodes | self._node_bits[gpu], tilt + bias[gpu]
+            total, nodes, bias_sum = (
+                total + gains[gpu],
+                nodes | self._node_bits[gpu],
+                bias_sum + bias[gpu],
+            )
             lows = [min(low, lows[gpu], w) for low, w in zip(lows, self.weights[gpu], strict=True)]
             gains = list(map(add, gains, self.weights[gpu]))
         return value, sorted(taken)

@@ -20,9 +20,9 @@ def pack(machine: Machine, candidates: Sequence[int], count: int) -> list[int]:
 
 
 def cost_of_taking(machine: Machine, search: Search) -> list[int]:
-    """Return what later steps lose with each candidate: its memory first, and then its links."""
-    # The cut is all that the set's GPUs have to other candidates, less twice the set's own sum.
-    # That sum is equal by the time the cut counts.
+    """Return a cost for taking each candidate: its memory first, and then its links."""
+    # The bandwidth cut off from the free GPUs is the set's total `reach`, minus twice the sum of
+    # its internal links. The cost only breaks ties between equal sums, so `reach` is enough.
     reach = [sum(row) for row in search.weights]
     sizes = (machine.gpus[index].memory_mib or 0 for index in search.indices)
     return [size * (sum(reach) + 1) + own for size, own in zip(sizes, reach, strict=True)]

@@ -1,4 +1,4 @@
-"""spread: GPUs that share the least of their way to the host."""
+"""spread: GPUs that share as little as possible of their path to the host."""
 
 from collections.abc import Sequence
 
