@@ -17,7 +17,7 @@ Evaluate = Callable[[str], Any]
 
 
 def is_expression(value: object) -> bool:
-    """Tell a CWL expression from a literal."""
+    """Return True if the value contains a CWL expression."""
     return isinstance(value, str) and ("$(" in value or "${" in value)
 
 
@@ -57,7 +57,7 @@ class Block:
         return ((name, known[name], value) for name, value in self.content.items() if name in known)
 
     def strays(self) -> dict[str, str]:
-        """Return a message for each unknown field. Names with a namespace are other people's."""
+        """Return a message for each unknown field. Fields with a namespace are ignored."""
         known = FIELDS[self.kind]
         other = Kind.PLACEMENT if self.kind is Kind.CUDA else Kind.CUDA
         current = [name for name, field in known.items() if not field.portable]
@@ -73,7 +73,7 @@ class Block:
         }
 
     def read(self, evaluate: Evaluate = lambda _: UNKNOWN) -> dict[str, Any]:
-        """Return the checked values by their meaning. Some may be UNKNOWN."""
+        """Return the validated values, keyed by GpuRequest field. Some may be UNKNOWN."""
         found: dict[str, Any] = {}
         names: dict[str, str] = {}
         for name, field, written in self.fields():
@@ -91,7 +91,8 @@ class Block:
                 f"{low} is above {names['count_max']}, which is {high}. Lower it, or raise that.",
             )
         if low is None and high is not None and FIELDS[self.kind][names["count_max"]].portable:
-            found["count_min"] = high if high in (0, UNKNOWN) else 1  # as the older spellings say
+            # the default of the older field names
+            found["count_min"] = high if high in (0, UNKNOWN) else 1
         return found
 
     def _value(self, name: str, field: Field, written: Any, evaluate: Evaluate) -> Any:
@@ -116,7 +117,7 @@ class Block:
 def build_request(
     cuda: Block, placement: Block | None, evaluate: Evaluate
 ) -> tuple[GpuRequest, frozenset[str]]:
-    """Return the request, and the fields of it that are unknown as yet."""
+    """Return the request, and the names of its fields that cannot be evaluated yet."""
     found = cuda.read(evaluate)
     extra = placement.read(evaluate) if placement else {}
     if "vram_mib" in found and "vram_mib" in extra:

@@ -8,7 +8,7 @@ from cwl_cuda.base.words import split_words
 from cwl_cuda.request.model import GpuRequest, Need
 
 _REQUEST_FIELDS = {"vram": "vram_mib", "share": "share", "model": "model"}
-_SETTLES = {  # the fields that no longer wait on an expression
+_FIELDS_SET_BY = {  # for each key, the fields that it sets, which are then no longer unknown
     "gpus": ("count_min", "count_max"),
     "cores": ("cores_min",),
     "ram": ("ram_min",),
@@ -19,7 +19,7 @@ NEED_A_GPU = frozenset(_REQUEST_FIELDS)
 
 
 def apply_changes(need: Need, changes: Mapping[str, Any]) -> Need:
-    """Return the need as it is changed."""
+    """Return the need with the changes applied."""
     if not changes:
         return need
     fields: dict[str, Any] = {"sbatch": tuple(split_words(changes.get("sbatch", "")))}
@@ -29,7 +29,7 @@ def apply_changes(need: Need, changes: Mapping[str, Any]) -> Need:
         fields[f"{key}_max"] = max(value, high) if high > low else value
     if "time" in changes:
         fields["time_limit"] = changes["time"] or None
-    settled = {field for key in changes for field in _SETTLES.get(key, ())}
+    settled = {field for key in changes for field in _FIELDS_SET_BY.get(key, ())}
     return replace(
         need,
         gpu=_changed_request(need.gpu, changes),

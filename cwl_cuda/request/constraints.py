@@ -10,7 +10,7 @@ FORMATS = ("gpu", "cuda", "flat")
 
 
 def runtime_constraints(need: Need, form: str) -> dict[str, Any]:
-    """Return the constraints in one of the FORMATS. What is unknown as yet is None."""
+    """Return the constraints in one of the FORMATS. Values not yet known are None."""
 
     def known(name: str, value: Any) -> Any:
         return None if name in need.unknown else value
@@ -38,7 +38,7 @@ def runtime_constraints(need: Need, form: str) -> dict[str, Any]:
 
 
 def arvados_warnings(need: Need) -> list[str]:
-    """Say where Arvados would refuse the constraints, or read them otherwise."""
+    """Return warnings about constraints that Arvados would refuse or interpret differently."""
     if (gpu := need.gpu) is None or not gpu.count_max:
         return []
     known = {

@@ -34,7 +34,7 @@ class Kind(enum.Enum):
 
     @property
     def uri(self) -> str:
-        """The class that every spelling of this kind becomes."""
+        """The class URI to which every spelling of this kind is normalized."""
         return PLACEMENT if self is Kind.PLACEMENT else CUDA
 
 
@@ -57,11 +57,11 @@ def kind_of(name: str) -> Kind | None:
 
 @dataclass(frozen=True)
 class Field:
-    """A field's meaning, as its name in GpuRequest, and its parser."""
+    """A document field. `meaning` is the name of the GpuRequest field that it sets."""
 
     meaning: str
     parse: Callable[[str], Any]
-    portable: str | None = None  # for an old name, today's
+    portable: str | None = None  # for an old field name, the current name
 
 
 def _capability(text: str) -> values.Version:

@@ -14,7 +14,7 @@ _USABLE_RAM_PERCENT = 95
 
 @dataclass(frozen=True, kw_only=True)
 class InstanceType:
-    """One line of the menu. Sizes are in bytes. What it leaves out is None, and is not checked."""
+    """One instance type. Sizes are in bytes. Omitted values are None, and are not checked."""
 
     name: str
     price: float = 0
@@ -36,9 +36,9 @@ class InstanceType:
 def choose_instance(
     menu: Sequence[InstanceType], need: Need, count: int, settings: Settings
 ) -> InstanceType | None:
-    """Return the cheapest type that has the need with `count` GPUs.
+    """Return the cheapest type that meets the need with `count` GPUs.
 
-    A step without GPUs gets a type with some only if no other fits.
+    A step without GPUs gets a type with GPUs only if no other type fits.
     """
     fitting = (kind for kind in menu if not _shortfalls(kind, need, count, settings))
     return min(

@@ -45,7 +45,7 @@ def load_menu(source: str) -> tuple[InstanceType, ...]:
 
 
 def _download(url: str, name: str) -> bytes:
-    import requests  # here, since a Slurm node imports this module and never downloads
+    import requests  # imported late: Slurm nodes import this module but never download
 
     def fetch() -> bytes | str:
         try:
@@ -67,7 +67,7 @@ def _download(url: str, name: str) -> bytes:
             return str(cause).replace(url, name)
 
     too_slow = f"timed out after {TIMEOUT:g} s"
-    # requests' own time-out is for each read, which a server that drips bytes never reaches.
+    # requests' timeout applies to each read, so a very slow server would never trigger it.
     done = wait([in_background(fetch)], TIMEOUT).done
     result = done.pop().result() if done else too_slow
     if isinstance(result, str):

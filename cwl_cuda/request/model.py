@@ -10,7 +10,7 @@ POLICY_VARIABLE = "NVIDIA_TOPO_POLICY"  # Hadoop YARN's way to ask for PACK or S
 
 @dataclass(frozen=True, kw_only=True)
 class GpuRequest:
-    """CUDARequirement and gpu:Placement as one. None leaves a choice to the run's options."""
+    """CUDARequirement and gpu:Placement combined. For None, the run's options decide."""
 
     count_min: int = 1
     count_max: int = 1
@@ -35,7 +35,7 @@ class GpuRequest:
         return ", ".join([span + plural(self.count_max, "GPU"), *self.conditions()])
 
     def conditions(self) -> list[str]:
-        """Return, in words, what the GPUs must be."""
+        """Return the conditions on the GPUs, as text."""
         parts = {
             "CUDA >= {}": self.cuda_version,
             "capability >= {}": self.capability_min,
@@ -47,13 +47,13 @@ class GpuRequest:
         return [form.format(value) for form, value in parts.items() if value]
 
     def version_shortfall(self, cuda_version: Version | None) -> str | None:
-        """Say why a driver is too old. An unknown one passes."""
+        """Return why the driver is too old, or None. An unknown version is accepted."""
         if self.cuda_version and cuda_version and cuda_version < self.cuda_version:
             return f"the driver supports CUDA {cuda_version}, below {self.cuda_version}"
         return None
 
     def shortfalls(self, capability: Version | None, memory_mib: int | None) -> list[str]:
-        """Say why a GPU is not good enough. What is unknown passes."""
+        """Return the reasons why a GPU does not qualify. Unknown values are accepted."""
         reasons = []
         if capability and self.capability_min and capability < self.capability_min:
             reasons.append(f"compute capability {capability} is below {self.capability_min}")
@@ -80,6 +80,6 @@ class Need:
     time_limit: int | None = None  # seconds, where that is known before the job is made
     ram_declared: bool = True  # whether `ram_min` is more than CWL's default
     sbatch: tuple[str, ...] = ()  # the step's own options for Slurm
-    # The fields, of this class or of GpuRequest, that wait on an expression. They hold the
-    # least that they could come to.
+    # The fields of this class or of GpuRequest whose expression is not evaluated yet. Until then
+    # they hold their lowest possible value.
     unknown: frozenset[str] = frozenset()
