@@ -1,4 +1,4 @@
-"""Apptainer and Singularity, which show a container every GPU or none, but for --nvccli."""
+"""Apptainer and Singularity. Without --nvccli, a container sees either every GPU or none."""
 
 from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.launch.native import bound

@@ -17,7 +17,7 @@ class Command:
 
     argv: Sequence[str]
     cwd: str
-    # Without a container, the whole environment; else what the engine needs beyond the host's.
+    # The whole environment, or with a container, the extra variables that the engine needs.
     env: Mapping[str, str] = field(default_factory=dict)
     engine: str = "none"  # or docker, podman, apptainer, udocker
     engine_argv: Sequence[str] = ()  # ends with the image
@@ -28,10 +28,10 @@ class Command:
     time_limit: int | None = None  # seconds
     shm_size: str | None = None  # from cwltool:ShmSize
     tmpdir: str | None = None  # the TMPDIR of this step alone
-    script_dir: str | None = None  # where a dependency resolver's wrapper awaits its job.json
+    script_dir: str | None = None  # where a dependency resolver's wrapper expects job.json
 
     def with_engine_args(self, words: Sequence[str]) -> Command:
-        """Return the command with these words before its image, if it has one."""
+        """Return the command with these arguments before its image, if it has one."""
         if not (words and self.engine_argv):
             return self
         return replace(self, engine_argv=[*self.engine_argv[:-1], *words, self.engine_argv[-1]])
@@ -43,27 +43,27 @@ class Binding:
 
     uuids: tuple[str, ...] = ()
     ordinals: tuple[int, ...] = ()  # the same GPUs, as CUDA numbers them on the host
-    peers: int = 0  # how many of the last of them it only sees
+    peers: int = 0  # how many GPUs at the end of `uuids` are visible but not granted
     by_index: bool = False
     apis: tuple[str, ...] = ()
-    icd_file: str | None = None  # on the host; it leads OpenCL to NVIDIA's library
+    icd_file: str | None = None  # the host file that points OpenCL to NVIDIA's library
     cpus: frozenset[int] = frozenset()
     mems: frozenset[int] = frozenset()
-    fence: frozenset[int] = frozenset()  # the runner's own CPUs, where those are not all
+    fence: frozenset[int] = frozenset()  # the runner's CPUs, if it is limited to some
     simulated: bool = False
     extra_env: Mapping[str, str] = field(default_factory=dict)
-    devices: str = "gpus"  # how Docker is asked for them: by --gpus, "cdi" or NVIDIA's "runtime"
-    device_names: tuple[str, ...] = ()  # as the engine knows them, where not by the UUIDs
+    devices: str = "gpus"  # how to ask Docker for GPUs: "gpus", "cdi" or "runtime"
+    device_names: tuple[str, ...] = ()  # the engine's names for the GPUs, if not the UUIDs
     filtered: bool = True  # whether Docker or Podman really hides the other GPUs
 
     @property
     def own(self) -> tuple[str, ...]:
-        """The GPUs that are the step's."""
+        """The GPUs granted to the step, without the peers that it only sees."""
         return self.uuids[: len(self.uuids) - self.peers]
 
     @property
     def capabilities(self) -> dict[str, str]:
-        """The variable by which NVIDIA's toolkit gives a container more of the driver."""
+        """The variable that makes NVIDIA's toolkit expose more driver libraries to a container."""
         more = [api for api in self.apis if api != "opencl"]  # `compute` covers that
         names = ",".join(["compute", "utility", *more])
         return {"NVIDIA_DRIVER_CAPABILITIES": names} if self.apis else {}
@@ -74,11 +74,11 @@ class Binding:
 
     @property
     def applied_cpus(self) -> frozenset[int]:
-        """The CPUs to bind to in earnest."""
+        """The CPUs to really bind to. There are none on a simulated machine."""
         return frozenset() if self.simulated else self.cpus
 
     def environment(self, *, hidden: bool = False) -> dict[str, str]:
-        """Return the step's variables. `hidden`: an engine shows it these GPUs alone."""
+        """Return the step's variables. `hidden` means that the engine hides all other GPUs."""
         env = {
             "CWL_CUDA_DEVICES": ",".join(self.own),
             "CWL_CUDA_CPUS": format_cpus(self.cpus),

@@ -10,7 +10,8 @@ _LAUNCHERS = {
     "apptainer": apptainer.launch,
     "udocker": udocker.launch,
 }
-# Their containers are not the client's children: they inherit nothing, and outlive it.
+# These engines' containers are not children of the client. They inherit nothing from it, and can
+# outlive it.
 DETACHED = ("docker", "podman")
 
 

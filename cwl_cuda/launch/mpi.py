@@ -7,7 +7,7 @@ from cwl_cuda.launch.command import Launch
 
 
 def for_each_rank(launch: Launch) -> Launch:
-    """Repeat the grant behind mpirun, which binds ranks itself and may filter their variables."""
+    """Apply the grant again in each rank, because mpirun rebinds CPUs and may drop variables."""
     wrapper = ["env", *(f"{name}={value}" for name, value in launch.env.items())]
     if launch.affinity:
         wrapper += ["taskset", "-c", format_cpus(launch.affinity)]

@@ -1,4 +1,4 @@
-"""No container: variables, and an inherited affinity."""
+"""Steps without a container, which are bound through variables and CPU affinity."""
 
 from cwl_cuda.base.cpulist import format_cpus
 from cwl_cuda.launch.command import Binding, Command, Launch

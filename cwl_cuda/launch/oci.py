@@ -8,7 +8,7 @@ SHM_GIB_PER_GPU = 2  # NCCL and PyTorch fail in the default 64 MiB
 
 
 def flags(command: Command, binding: Binding) -> list[str]:
-    """Return the flags for all but the devices. Of repeated flags the last wins."""
+    """Return all flags except the device flags. If a flag is repeated, the last one wins."""
     hidden = bool(binding.uuids) and binding.filtered and not binding.simulated
     env = binding.environment(hidden=hidden)
     if hidden:

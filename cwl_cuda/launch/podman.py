@@ -5,5 +5,5 @@ from cwl_cuda.launch.command import Binding, Command, Launch
 
 
 def launch(command: Command, binding: Binding) -> Launch:
-    """Apply a grant to `podman run`. Not with --gpus, which each version reads in its own way."""
+    """Apply a grant to `podman run`. --gpus is avoided, because its meaning varies by version."""
     return Launch(engine_flags=oci.cdi_devices(binding) + oci.flags(command, binding))
