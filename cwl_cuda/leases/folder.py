@@ -1,4 +1,4 @@
-"""The folder that every user's runs share. Nothing in it is trusted."""
+"""The lease folder, which all users' runs share. Nothing in it is trusted."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ USUAL = "/run/lock/cwl-cuda"
 FALLBACK = "/tmp/cwl-cuda-leases"  # not $TMPDIR, which differs between users and between jobs
 _SHARED = 0o1777  # anyone may add a file, and only its owner may replace or remove it
 _REMEDY = f"Set {VARIABLE} to a local folder that every user can write to (mode 1777)."
-_LOCK_PATIENCE = 0.5
+_LOCK_TIMEOUT = 0.5
 
 
 class FolderBusyError(CwlCudaError):
@@ -24,13 +24,13 @@ class FolderBusyError(CwlCudaError):
 
 
 def state_paths() -> list[str]:
-    """Return where this host's leases live. A run writes in the first, and reads in all."""
+    """Return the host's lease folders. A run writes to the first, and reads all of them."""
     if named := os.environ.get(VARIABLE):
         return [os.path.abspath(named)]
     parent = os.path.dirname(USUAL)
     if os.path.lexists(USUAL):
         usable = os.access(USUAL, os.W_OK)
-    else:  # root does not begin a second folder where the other users could not have
+    else:  # If other users had to use FALLBACK, root uses it too instead of creating USUAL.
         open_to_all = os.path.isdir(parent) and os.stat(parent).st_mode & stat.S_IWOTH
         usable = os.access(parent, os.W_OK) and bool(open_to_all or not os.path.isdir(FALLBACK))
     return [USUAL, FALLBACK] if usable else [FALLBACK, USUAL]
@@ -47,7 +47,7 @@ class StateFolder:
     def __init__(self, path: str | None = None, *, create: bool = True) -> None:
         self.path = path or state_path()
         self._creates = create
-        self._turn = threading.Lock()  # the lock on the folder is one for all of our threads
+        self._thread_lock = threading.Lock()  # flock does not exclude this process's other threads
         self._fd = self._open()
 
     def _open(self) -> int:
@@ -59,7 +59,7 @@ class StateFolder:
 
     @property
     def is_gone(self) -> bool:
-        """Whether it has been removed, or another has taken its name."""
+        """Whether the folder has been removed or replaced."""
         try:
             return not os.path.samestat(os.stat(self.path), os.fstat(self._fd))
         except OSError:
@@ -72,7 +72,7 @@ class StateFolder:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path)
                 created = True
-        # Anyone could plant a link at the usual places. One of our own, or root's, is meant.
+        # Anyone could plant a symlink here, so follow it only if this user or root owns it.
         trusted = os.lstat(self.path).st_uid in (0, os.geteuid())
         fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | (0 if trusted else os.O_NOFOLLOW))
         info = os.fstat(fd)
@@ -90,13 +90,13 @@ class StateFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs out, for the moment it takes to look and to book."""
-        with self._turn:
+        """Lock the folder against other runs. Hold the lock only briefly."""
+        with self._thread_lock:
             if self._creates and self.is_gone:
                 fd = self._open()
                 os.dup2(fd, self._fd, inheritable=False)
                 os.close(fd)
-            deadline = time.monotonic() + _LOCK_PATIENCE
+            deadline = time.monotonic() + _LOCK_TIMEOUT
             while not try_lock(self._fd, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise FolderBusyError(
@@ -140,7 +140,7 @@ class StateFolder:
         return writer, holder
 
     def inspect(self, name: str, limit: int) -> tuple[bytes, os.stat_result, bool] | None:
-        """Return a plain file's start, its status, and whether a process holds its lock."""
+        """Return a regular file's first bytes, its status, and whether a process holds its lock."""
         try:
             fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._fd)
         except OSError:
@@ -154,13 +154,13 @@ class StateFolder:
             os.close(fd)
 
     def remove(self, names: list[str]) -> None:
-        """Remove what may be removed; other users' files stay."""
+        """Remove the files, ignoring errors. Other users' files cannot be removed."""
         for name in names:
             with contextlib.suppress(OSError):
                 os.unlink(name, dir_fd=self._fd)
 
     def close(self) -> None:
-        """Let go of the folder."""
+        """Close the folder."""
         os.close(self._fd)
 
 
@@ -172,7 +172,7 @@ class StateFolders:
         self._open: dict[str, StateFolder] = {}
         if create:
             self._open[self._paths[0]] = StateFolder(self._paths[0])
-        self._kept = set(self._open)
+        self._never_reopen = set(self._open)
         self._refresh()
 
     def __iter__(self) -> Iterator[StateFolder]:
@@ -180,7 +180,7 @@ class StateFolders:
 
     @property
     def own(self) -> StateFolder:
-        """The one to write in."""
+        """The folder that this run writes to."""
         return self._open[self._paths[0]]
 
     @contextlib.contextmanager
@@ -196,7 +196,7 @@ class StateFolders:
             self._refresh()
 
     def close(self) -> None:
-        """Let go of them."""
+        """Close all the folders."""
         while self._open:
             self._open.popitem()[1].close()
 
@@ -204,11 +204,11 @@ class StateFolders:
         return any(
             self._open[path].is_gone if path in self._open else os.path.isdir(path)
             for path in self._paths
-            if path not in self._kept
+            if path not in self._never_reopen
         )
 
     def _refresh(self) -> None:
-        for path in [path for path in self._paths if path not in self._kept]:
+        for path in [path for path in self._paths if path not in self._never_reopen]:
             if folder := self._open.pop(path, None):
                 folder.close()
             if os.path.isdir(path):
@@ -216,11 +216,11 @@ class StateFolders:
                     self._open[path] = StateFolder(path, create=False)
                 except CwlCudaError as error:
                     logger.warning("%s", error)
-                    self._kept.add(path)
+                    self._never_reopen.add(path)
 
 
 def try_lock(fd: int, kind: int) -> bool:
-    """Take a lock if that needs no waiting."""
+    """Try to take a lock without waiting. Return True on success."""
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:

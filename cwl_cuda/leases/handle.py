@@ -1,4 +1,4 @@
-"""A record of our own."""
+"""A lease or wait that this process owns."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from cwl_cuda.leases.folder import StateFolder
 
 
 class Handle:
-    """Its file, and the lock that says that it is live. One thread uses it at a time."""
+    """A record's open file, and the lock that marks it as live. Not thread-safe."""
 
     def __init__(
         self, folder: StateFolder, realm: str, token: str, names: list[str], content: dict[str, Any]
@@ -26,22 +26,22 @@ class Handle:
         self._writer, self.lock_fd = folder.create(names, records.encode(**content))
 
     def add(self, **content: Any) -> None:
-        """Add to the record. The lock alone keeps the lease if the disk is full."""
+        """Append fields to the record. If the disk is full, the lock still keeps the lease live."""
         self._content |= content
         with contextlib.suppress(OSError):
             os.write(self._writer, records.encode(**content))
 
     def touch(self) -> None:
-        """Show that the waiter is awake."""
+        """Update the file's time, to show that the waiting run is not suspended."""
         os.utime(self._writer)
 
     @property
     def is_lost(self) -> bool:
-        """Whether someone has removed it, or its folder."""
+        """Whether someone has removed the record or its folder."""
         return os.fstat(self._writer).st_nlink < len(self._names) or self._folder.is_gone
 
     def restore(self) -> None:
-        """Write it again if it is lost. The folder must not be locked."""
+        """Write the record again if it is lost. The folder must not be locked."""
         if self.is_lost:
             with contextlib.suppress(CwlCudaError), self._folder.locked():
                 self._folder.remove(self._names)
@@ -51,12 +51,15 @@ class Handle:
                 self._writer, self.lock_fd = fds
 
     def close(self, *, keep: bool = False) -> None:
-        """Let go. The record stays while others hold its lock, or with `keep`, its trace lives."""
+        """Close the record, and remove its files unless another process still holds its lock.
+
+        With `keep` the files always stay, and the record is live while its processes run.
+        """
         if self.closed:
             return
         os.close(self._writer)
         os.close(self.lock_fd)
-        # Any child of the runner has a copy of the lock from its fork until its exec.
+        # Retry, because each child of the runner holds a copy of the lock between fork and exec.
         for pause in () if keep else (0.002, 0.02, 0):
             found = self._folder.inspect(self._names[0], 0)
             if not (found and found[2]):

@@ -10,23 +10,23 @@ from cwl_cuda.base.processes import name_of
 from cwl_cuda.hardware.machine import Machine
 from cwl_cuda.hardware.monitor import Monitor, Reading
 
-_FRESH = 0.25  # seconds for which a reading is used again
-_SETTLE = 2.0  # for which memory still in use is put down to the step that has just left
-_UNREAD = 5.0  # for which a GPU that has never been read is waited for
-_CONTEXT_MIB = 100  # less unlisted memory than this is no process's
+_FRESH = 0.25  # seconds for which a reading is reused
+_SETTLE = 2.0  # seconds for which used memory is attributed to the step that has just ended
+_UNREAD = 5.0  # seconds to wait for a GPU's first reading
+_CONTEXT_MIB = 100  # less memory than this is too little for a CUDA context
 
 
 class Verdict(NamedTuple):
-    """The fields of these names in `ExternalUse`."""
+    """What the readings mean for scheduling. `ExternalUse` describes the fields."""
 
     taken: frozenset[int]
     settling: frozenset[int]
-    stray_mib: dict[int, int]
+    external_mib: dict[int, int]
     unshared: frozenset[int]
 
 
 class Outsiders:
-    """The latest reading of each GPU from a moment when no lease was on it."""
+    """Keeps each GPU's latest reading from a time when it had no lease."""
 
     def __init__(self, machine: Machine, monitor: Monitor, busy_fraction: float) -> None:
         self.lost: dict[int, str] = {}
@@ -41,7 +41,7 @@ class Outsiders:
 
     @property
     def unread(self) -> dict[int, float]:
-        """The GPUs that have been asked in vain and never read, and since when."""
+        """The GPUs that NVML has never reported on, each with the time of the first attempt."""
         return {
             gpu: since for gpu, since in self._unread_since.items() if gpu not in self._readings
         }
@@ -53,7 +53,7 @@ class Outsiders:
             self._read_at.pop(gpu, None)
 
     def refresh(self, gpus: Iterable[int], seconds: float = 2) -> None:
-        """Read those of these unleased GPUs whose readings are old, waiting so long at most."""
+        """Read these unleased GPUs again if their readings are old. Wait at most `seconds`."""
         if not self._monitor.available:
             return
         now = time.monotonic()
@@ -83,7 +83,7 @@ class Outsiders:
         return {self._machine.gpus[g].uuid: self._readings[g] for g in gpus if g in self._readings}
 
     def is_taken(self, gpu: int) -> bool:
-        """Tell whether unleased processes hold too much of the GPU's memory, or its one place."""
+        """Return True if unleased processes hold too much memory, or an exclusive-mode GPU."""
         if (reading := self._readings.get(gpu)) is None:
             return False
         if reading.exclusive and (reading.computing or reading.compute_mib > _CONTEXT_MIB):
@@ -92,12 +92,12 @@ class Outsiders:
         return self._busy_fraction < 1 and reading.compute_mib > memory * self._busy_fraction
 
     def is_settling(self, gpu: int) -> bool:
-        """Tell whether what has taken it may be the memory of a step that has ended."""
+        """Return True if the GPU may look taken only because a step is still freeing memory."""
         recent = time.monotonic() - self._vacated_at.get(gpu, -math.inf) < _SETTLE
         return recent and self.is_taken(gpu)
 
     def verdict(self, leased: Collection[int]) -> Verdict:
-        """Return what the readings mean for the pool, of which these GPUs are leased."""
+        """Classify the pool's GPUs from the readings. `leased` holds the GPUs that have a lease."""
         mates = self._machine.memory_mates
         unleased = [
             gpu
@@ -107,27 +107,27 @@ class Outsiders:
         in_use = frozenset(filter(self.is_taken, unleased))
         settling = frozenset(filter(self.is_settling, in_use))
         unread = self.unread
-        stray = {
+        external = {
             gpu: max(reading.compute_mib, sum(p.memory_mib or 0 for p in reading.processes or ()))
             for gpu, reading in self._readings.items()
-            # A large figure on a leased GPU is the lease's own, read before the lease was seen.
+            # High use of a leased GPU is the step's own, read before its lease was seen.
             if reading.processes and not (gpu in leased and self.is_taken(gpu))
         }
         return Verdict(
             taken=(in_use - settling).union(self.lost),
             settling=settling.union(g for g, t in unread.items() if time.monotonic() - t < _UNREAD),
-            stray_mib=stray | dict.fromkeys(unread, 0),
+            external_mib=external | dict.fromkeys(unread, 0),
             unshared=frozenset(gpu for gpu, each in self._readings.items() if each.exclusive),
         )
 
     def explain(self, leased: Collection[int]) -> dict[int, str]:
-        """Read the pool, and say why each GPU that no step could have now is so."""
+        """Read the pool, and return the reason why each lost or taken GPU is unavailable."""
         self.refresh(gpu for gpu in self._machine.pool if gpu not in leased)
         taken = self.verdict(leased).taken
         return {gpu: self.lost.get(gpu) or f"used by {self.describe(gpu)}" for gpu in taken}
 
     def describe(self, gpu: int) -> str:
-        """Say who has taken the GPU, and why that counts."""
+        """Describe the processes that have taken the GPU, and why it counts as taken."""
         reading = self._readings[gpu]
         names = ", ".join(
             f"{name_of(p.pid) or 'a process'} (pid {p.pid})" for p in reading.computing

@@ -1,4 +1,4 @@
-"""What a lease or a waiting step says about itself: lines of JSON, later over earlier."""
+"""The content of a lease or wait. It is stored as lines of JSON; later lines override earlier."""
 
 import json
 import math
@@ -22,31 +22,31 @@ HEAD_START = 3600.0  # seconds of waiting that a level of priority is worth
 class Record:
     """A lease on some GPUs, or a wait for some of them.
 
-    The defaults are the cautious reading of a damaged record: it shares with nobody.
+    The defaults are the safe values for a damaged record: it shares its GPUs with nobody.
     """
 
     token: str
-    gpus: frozenset[int]  # from the files' names, which no damage to their content can change
-    uid: int  # from the file's owner, which its content cannot forge
+    gpus: frozenset[int]  # from the file names, so damaged content cannot change it
+    uid: int  # the file's owner, so the content cannot forge it
     since: float
     version: int = VERSION
     pid: int | None = None  # of the runner
     step: str | None = None
     share: bool = False
     vram_mib: int = 0
-    # A lease's.
+    # Fields of a lease.
     exclusive_cpus: frozenset[int] = frozenset()
     trace: Trace = field(default_factory=Trace)
-    drained: bool = False  # it is no step's, and keeps the GPU out of use
+    drained: bool = False  # it belongs to no step, and keeps the GPU out of use
     reason: str | None = None
-    # A wait's.
+    # Fields of a wait.
     priority: int = 0
-    blocked: bool = False  # outside processes are in its way, so keeping GPUs for it is no use
-    capped: bool = False  # by the host's cap for each user
+    blocked: bool = False  # outside processes block it, so reserving GPUs would not help
+    capped: bool = False  # it is blocked by the host's per-user cap
     count: int = 1
     link_min: str | None = None
-    insists: bool = False  # it has been overtaken often enough
-    behind: int = 0  # more steps of the same run
+    insists: bool = False  # it may no longer be overtaken, so freed GPUs are reserved for it
+    behind: int = 0  # how many more GPU steps of the same run are waiting
     aside: bool = False  # it lacks something other than GPUs, so none are kept for it
 
     @property
@@ -55,7 +55,7 @@ class Record:
         return user_name(self.uid)
 
     def describe(self) -> str:
-        """Say whose it is."""
+        """Describe the record's owner for a message."""
         if self.drained:
             return f"a drain by {self.user}{f' ({printable(self.reason)})' if self.reason else ''}"
         if self.pid is None:
@@ -69,7 +69,7 @@ def encode(**content: Any) -> bytes:
 
 
 def decode(data: bytes, token: str, gpus: frozenset[int], uid: int, modified: float) -> Record:
-    """Return as much of a record as is sound."""
+    """Parse a record. Damaged lines are skipped, and invalid fields get their defaults."""
     content: dict[str, Any] = {}
     for line in data.splitlines():
         try:
@@ -95,7 +95,8 @@ def decode(data: bytes, token: str, gpus: frozenset[int], uid: int, modified: fl
         token=token,
         gpus=gpus,
         uid=uid,
-        # The format stores a high priority as an earlier `since`, which every install respects.
+        # A high priority is stored as an earlier `since`, so that releases without priorities
+        # respect it too. Undo that here.
         since=min(take("since", float, math.inf) + HEAD_START * (priority > 0), modified + 1),
         priority=priority,
         blocked=take("blocked", bool, False),

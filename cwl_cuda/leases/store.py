@@ -1,9 +1,16 @@
-"""Leases and waits as locked files, with no daemon.
+"""Stores leases and waits as locked files, with no daemon.
 
-A record is one file, with a name for each of its GPUs: `<realm>.<token>.<gpu>.<kind>`. It counts
-while a process holds its lock. A step inherits its lease's lock, so the kernel frees the GPUs when
-the runner and the step are both gone. Processes that lack the lock, such as a container's, are
-found by their trace.
+A record is one file, with one hard link for each of its GPUs: `<realm>.<token>.<gpu>.<kind>`.
+
+- The realm separates groups of runs. Real runs share one realm, each simulated machine has its own,
+  and so do the runs started inside a lease.
+- The token is the record's random id, and `<gpu>` is a hash of the GPU's UUID.
+- The kind is `lease`, `wait` or `aside`. An aside is a wait for which no GPUs are reserved, because
+  the step lacks something else. A drain is a lease that keeps a GPU out of use.
+
+A record is live while a process holds its file lock. A step inherits the lock of its lease, so the
+kernel frees the GPUs when both the runner and the step have ended. Some processes, such as a
+container's, do not inherit the lock. They are found through the `Trace` stored in the lease.
 """
 
 from __future__ import annotations
@@ -33,7 +40,8 @@ from cwl_cuda.leases.records import Record
 LEASE_VARIABLE = "CWL_CUDA_LEASE"
 REAL = "real"
 _NAME = re.compile(r"([0-9a-z-]+)\.([0-9a-f]{12})\.([0-9a-f]{12})\.(lease|wait|aside)")
-_SILENCE = 5.0  # after which a waiter is taken to be suspended, and is not waited for
+# Seconds. A wait that is not touched for this long is ignored: its run may be suspended.
+_SUSPENDED_AFTER = 5.0
 
 
 class _Name(NamedTuple):
@@ -52,7 +60,7 @@ def realm_of(machine: Machine) -> str:
 
 
 class Store:
-    """One machine's records. Real runs, each simulated machine and each lease have a realm."""
+    """Creates and reads the records of one machine."""
 
     def __init__(self, machine: Machine, *, create: bool = True) -> None:
         self.folders = StateFolders(create=create)
@@ -60,13 +68,15 @@ class Store:
         self._keys = [_key(gpu.uuid) for gpu in machine.gpus]
         self._indices = {key: index for index, key in enumerate(self._keys)}
         self._ended: set[str] = set()
-        self._survivors: dict[str, set[int]] = {}  # of killed runs, to spare a search at each look
+        # Processes left by killed runs, by lease id. Cached to avoid a search at each poll.
+        self._leftover_pids: dict[str, set[int]] = {}
         self._leases: list[Record] = []  # as last read
-        self._waits: dict[str, tuple[Record, float]] = {}  # and when each was read, by token
+        # By token: each wait, and when it was read.
+        self._waits: dict[str, tuple[Record, float]] = {}
         self._once = Once()
 
     def enter_lease(self, machine: Machine) -> Machine:
-        """If this process runs under a lease, return the machine with that grant as its pool."""
+        """If this process runs inside a lease, return the machine with only that lease's GPUs."""
         realm, _, token = os.environ.get(LEASE_VARIABLE, "").partition(".")
         if realm.partition("-")[0] != self.realm:
             return machine
@@ -90,10 +100,10 @@ class Store:
     def read(
         self, own: Iterable[str] = (), *, trust_waits: bool = False
     ) -> tuple[list[Record], list[Record]]:
-        """Return others' living leases and waits, oldest first. The folders must be locked.
+        """Return other runs' live leases and waits, oldest first. The folders must be locked.
 
-        A wait never changes. With `trust_waits`, one that is known is not read again, and is only
-        checked now and then for signs of life.
+        A wait's content never changes. With `trust_waits`, a known wait is not read again. It is
+        only checked now and then to see that it is still live.
         """
         now, seen, self._waits = time.monotonic(), self._waits, {}
         leases = []
@@ -101,14 +111,15 @@ class Store:
             record, read_at = seen.get(name.token, (None, 0.0))
             if not (record and trust_waits):
                 record, read_at = self._read(folder, name, names), now
-            elif now - read_at >= _SILENCE:
+            elif now - read_at >= _SUSPENDED_AFTER:
                 awake = _is_awake(folder, names[0])
                 record, read_at = record if awake else self._read(folder, name, names), now
             if record and name.kind == "lease":
                 leases.append(record)
             elif record:
                 self._waits[name.token] = record, read_at
-        # A lease whose step lives has not ended. Someone removed it, and its run will restore it.
+        # If a lease's files are gone but its step still runs, someone deleted them. Keep counting
+        # the lease, because its run will write it again.
         listed = {lease.token for lease in (*leases, *(old for old in self._leases if old.drained))}
         leases += (
             old for old in self._leases if old.token not in listed and old.trace.leader_lives
@@ -122,20 +133,20 @@ class Store:
             (folder, name): names
             for folder in self.folders
             for name, names in _by_record(tuple(folder.names())).items()
-            if name.token not in skip and self._concerns(name)
+            if name.token not in skip and self._is_relevant(name)
         }
 
-    def _concerns(self, name: _Name) -> bool:
+    def _is_relevant(self, name: _Name) -> bool:
         if name.token.startswith(records.DRAIN):
             return name.realm == self.host_realm
-        # A run under a lease may outlive that lease's holder; its GPUs are still in use.
+        # A run inside a lease may outlive the holder of that lease, and still use its GPUs.
         inner = name.kind == "lease" and name.realm.startswith(f"{self.realm}-")
         return name.realm == self.realm or inner
 
     def drain(self, gpu: int, reason: str | None) -> None:
         """Keep a GPU out of use until `undrain` or a reboot. The folders must be locked.
 
-        It is a lease whose step is the host's first process, which older releases honour too.
+        A drain is stored as a lease held by pid 1, so releases without drains respect it too.
         """
         first = Trace.of(1, None)
         content = {"leader": first.leader, "born": first.born, "reason": reason}
@@ -144,14 +155,14 @@ class Store:
         record.close(keep=True)
 
     def undrain(self, drain: Record) -> None:
-        """Remove a drain, as far as this user may."""
+        """Remove a drain's files, if this user has permission."""
         for (folder, name), names in self._list(set()).items():
             if name.token == drain.token:
                 folder.remove(names)
 
     def _read(self, folder: StateFolder, name: _Name, names: list[str]) -> Record | None:
         realm, token, kind = name
-        # Anyone can add a file that looks like part of a record, so each file speaks for itself.
+        # Anyone can add a file named like part of a record, so each file is checked separately.
         files: dict[int, tuple[bytes, os.stat_result, bool, list[str]]] = {}
         for text in names:
             if found := folder.inspect(text, records.MAX_BYTES):
@@ -161,8 +172,10 @@ class Store:
             keys = (name.split(".")[2] for name in own_names)
             gpus = frozenset(self._indices[key] for key in keys if key in self._indices)
             record = records.decode(data, token, gpus, info.st_uid, info.st_mtime)
-            if locked or (kind == "lease" and self._lives_on(record, f"{realm}.{token}")):
-                if kind == "lease" or time.time() - info.st_mtime < _SILENCE:
+            if locked or (
+                kind == "lease" and self._is_live_without_lock(record, f"{realm}.{token}")
+            ):
+                if kind == "lease" or time.time() - info.st_mtime < _SUSPENDED_AFTER:
                     living.append(record)
             else:
                 folder.remove(own_names)
@@ -182,28 +195,28 @@ class Store:
             )
         return record
 
-    def _lives_on(self, lease: Record, lease_id: str) -> bool:
+    def _is_live_without_lock(self, lease: Record, lease_id: str) -> bool:
         if lease.drained:
             return lease.since > psutil.boot_time()
-        if not any(map(is_alive, self._survivors.get(lease_id, ()))):
+        if not any(map(is_alive, self._leftover_pids.get(lease_id, ()))):
             trace = replace(lease.trace, marker=f"{LEASE_VARIABLE}={lease_id}")
-            self._survivors[lease_id] = (
+            self._leftover_pids[lease_id] = (
                 trace.members() if lease.since > psutil.boot_time() else set()
             )
-        return bool(self._survivors[lease_id])
+        return bool(self._leftover_pids[lease_id])
 
     def close(self) -> None:
-        """Let go of the folders."""
+        """Close the folders."""
         self.folders.close()
 
 
 def _is_awake(folder: StateFolder, wait: str) -> bool:
     """Tell whether a wait's run holds its lock, and has touched it lately."""
     found = folder.inspect(wait, 0)
-    return bool(found and found[2] and time.time() - found[1].st_mtime < _SILENCE)
+    return bool(found and found[2] and time.time() - found[1].st_mtime < _SUSPENDED_AFTER)
 
 
-@functools.lru_cache(2)  # the last listing of each usual folder, which a waiter sees many times
+@functools.lru_cache(2)  # a waiting run sees the same listing of each folder many times
 def _by_record(listing: tuple[str, ...]) -> dict[_Name, list[str]]:
     groups = defaultdict(list)
     for text in listing:
@@ -219,7 +232,7 @@ def _parse_name(text: str) -> _Name | None:
 
 
 def _new_token() -> str:
-    return f"{secrets.randbelow(0xD << 44):012x}"  # never a drain's
+    return f"{secrets.randbelow(0xD << 44):012x}"  # never starts with records.DRAIN
 
 
 def _age(record: Record) -> tuple[float, str]:
