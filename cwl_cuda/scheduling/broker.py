@@ -1,4 +1,12 @@
-"""Joins one run's queue to the rest of the host: other runs' records, and outside processes."""
+"""Connects one run's scheduler to the other runs and processes on the host.
+
+Runs coordinate through records in a shared folder (see `cwl_cuda.leases`). A lease says that a step
+holds some GPUs. A wait says that a run has a step waiting for GPUs; that step is the run's waiter.
+`outside` is the latest view of other runs' records and of processes that have no lease.
+
+In each round the broker locks the folder, reads the records and asks the scheduler which steps
+start. It then writes a lease for each started GPU step, updates the run's wait, and unlocks.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +34,13 @@ from cwl_cuda.scheduling.scheduler import Scheduler
 from cwl_cuda.scheduling.turns import as_seen_by, under_user_cap
 
 _MAX_NAME = 500
-_POLL, _SLOWEST_POLL = 0.05, 2.0  # seconds between looks
-_BRIEF = 0.04  # seconds of waiting that are not worth a record while no other run is about
+_POLL, _SLOWEST_POLL = 0.05, 2.0  # seconds between polls
+# Seconds. A shorter wait is not published while no other run is active.
+_MIN_WAIT_TO_PUBLISH = 0.04
 
 
 class Broker:
-    """Books what the scheduler grants. A step's item must have a `name`."""
+    """Takes leases for the GPUs that the scheduler assigns. A step's item must have a `name`."""
 
     def __init__(
         self, scheduler: Scheduler[Any], machine: Machine, monitor: Monitor, settings: Settings
@@ -45,9 +54,8 @@ class Broker:
             self._store.realm != self._store.host_realm,
         )
         self._priority = settings.priority
-        self._user_cap = (
-            None if self.nested else settings.max_gpus_per_user
-        )  # the outer lease counts
+        # Inside a lease, the outer lease already counts towards the cap.
+        self._user_cap = None if self.nested else settings.max_gpus_per_user
         self.outside = ExternalUse()
         self.leases: dict[QueuedStep[Any], Handle] = {}
         self._obstacle: str | None = None
@@ -59,7 +67,7 @@ class Broker:
 
     @property
     def poll_seconds(self) -> float:
-        """How soon to look again. A run far back in the host's queue need not look often."""
+        """Seconds until the next poll. A run far back in the host's queue polls less often."""
         if self.leases or not (self._waiter and self._wait):
             return _POLL
         since, gpus = self._waiter.since, self._waiter.claim.candidates
@@ -70,33 +78,33 @@ class Broker:
 
     def start(self) -> list[QueuedStep[Any]]:
         """Return the steps that start now, with their leases taken."""
-        self._prepare()
+        self._refresh_readings()
         started = []
         try:
             with self._store.folders.locked():
-                self._look()
+                self._read_outside()
                 for entry in self._scheduler.start(self.outside):
                     started.append(entry)
                     if entry.gpus:
                         self.leases[entry] = self._lease(entry)
                 self._publish_wait()
         except FolderBusyError as error:
-            self._shut_out(error)
+            self._treat_pool_as_taken(error)
             started = list(self._scheduler.start(self.outside))
             if lines := self._gpu_lines():
-                self._wait_for(min(lines))
+                self._set_waiter(min(lines))
         return started
 
     def look(self, unless_within: float = 0) -> ExternalUse:
-        """Return the outside as it is now, or as it was within so many seconds."""
+        """Read what others use now. Reuse the last result if it is under `unless_within` s old."""
         if time.monotonic() - self._looked_at < unless_within:
             return self.outside
-        self._prepare()
+        self._refresh_readings()
         try:
             with self._store.folders.locked():
-                self._look()
+                self._read_outside()
         except FolderBusyError as error:
-            self._shut_out(error)
+            self._treat_pool_as_taken(error)
         return self.outside
 
     def release(self, entry: QueuedStep[Any]) -> None:
@@ -114,7 +122,7 @@ class Broker:
         return ended
 
     def obstacles(self, line: WaitingLine[Any]) -> Iterator[str]:
-        """Say who, outside this run, has or awaits what the line needs."""
+        """Describe the other runs and processes that hold or wait for what the line needs."""
         gpus, cpus = line.candidates, line.aside and line.claim.cpu_binding == "exclusive"
         if self._obstacle:
             yield self._obstacle
@@ -143,18 +151,18 @@ class Broker:
         self._wait = self._wait_content = None
 
     def close(self) -> None:
-        """Give back everything."""
+        """Withdraw the wait, release all leases and close the store."""
         self.withdraw()
         for entry in list(self.leases):
             self.release(entry)
         self._store.close()
 
-    def _shut_out(self, error: FolderBusyError) -> None:
+    def _treat_pool_as_taken(self, error: FolderBusyError) -> None:
         self._obstacle = str(error)
         self.outside = ExternalUse(taken=frozenset(self._scheduler.machine.pool))
 
-    def _prepare(self) -> None:
-        """Do the slow work, before the folder is locked."""
+    def _refresh_readings(self) -> None:
+        """Read the unleased GPUs from NVML. This is slow, so it is done before locking."""
         leased = self._leased()
         self.outsiders.refresh(gpu for gpu in self._scheduler.machine.pool if gpu not in leased)
 
@@ -162,7 +170,7 @@ class Broker:
         own = (entry.gpus for entry in self.leases)
         return set().union(*own, *(lease.gpus for lease in self.outside.leases))
 
-    def _look(self) -> None:
+    def _read_outside(self) -> None:
         self._obstacle, self._looked_at = None, time.monotonic()
         own = [handle.token for handle in (*self.leases.values(), self._wait) if handle]
         before = self._leased()
@@ -184,7 +192,7 @@ class Broker:
         )
 
     def _is_full(self, leased: set[int]) -> bool:
-        """Tell whether no GPU was idle at the last look, so that others' waits hardly matter."""
+        """Return True if no GPU was idle at the last poll. Other runs' waits then matter little."""
         return self.outside.taken.union(leased).issuperset(self._scheduler.machine.pool)
 
     def _lease(self, entry: QueuedStep[Any]) -> Handle:
@@ -195,28 +203,29 @@ class Broker:
             since=time.time(),
             mark=new_mark(),
             exclusive_cpus=format_cpus(entry.cpus if exclusive else ()),
-            **_about(entry),
+            **_step_fields(entry),
         )
 
     def _publish_wait(self) -> None:
-        """Tell other runs of this run's first GPU step.
+        """Publish a wait for this run's first waiting GPU step.
 
-        One wait for each run means that runs take turns, however many steps each has. Waits are
-        served oldest first, and the oldest yields to nobody, so runs cannot wait for each other.
+        Each run publishes only one wait, so runs take turns however many steps they have. The
+        oldest wait is served first and never yields, so runs cannot deadlock.
         """
         lines = self._gpu_lines()
         line = min(lines, key=lambda line: (line.aside, line), default=None)
-        # A step that lacks only cores would keep GPUs idle by waiting for them.
+        # A step that lacks only cores does not wait for GPUs, because they would stay idle.
         gpus = sorted(set(line.candidates) - self.outside.taken) if line and line.wanted else []
         if line is None or not (gpus or line.held_outside):
             self.withdraw()
             return
         content = self._describe_wait(line, lines)
         alone = not (self.outside.leases or self.outside.waits or line.held_outside)
-        if alone and time.time() - line.first.since < _BRIEF:
+        if alone and time.time() - line.first.since < _MIN_WAIT_TO_PUBLISH:
             self.withdraw()
             return
-        if len(gpus) < line.wanted:  # outside processes are in the way, so keeping GPUs is no use
+        # Outside processes block the step, so reserving GPUs for it would not help.
+        if len(gpus) < line.wanted:
             gpus = list(line.candidates)
             content |= {"insists": False, "blocked": True}
         kind = "aside" if line.aside else "wait"
@@ -230,8 +239,11 @@ class Broker:
     def _gpu_lines(self) -> list[WaitingLine[Any]]:
         return [line for line in self._scheduler.lines if line.claim.count_max]
 
-    def _wait_for(self, line: WaitingLine[Any]) -> None:
-        """Let the line's first step stand for the run, in the place of any that it has passed."""
+    def _set_waiter(self, line: WaitingLine[Any]) -> None:
+        """Make the line's first step the run's waiter.
+
+        If the previous waiter still waits, the new one takes over its place in the host's queue.
+        """
         entry, before = line.first, self._waiter
         if entry is before:
             return
@@ -246,7 +258,7 @@ class Broker:
     def _describe_wait(
         self, line: WaitingLine[Any], lines: list[WaitingLine[Any]]
     ) -> dict[str, Any]:
-        self._wait_for(line)
+        self._set_waiter(line)
         entry, urgent = line.first, self._priority == "high"
         if len(self._overtakers) < line.allowance:
             self._overtakers.update(
@@ -262,10 +274,10 @@ class Broker:
             "link_min": line.claim.link_min,
             "insists": urgent or line.starving or len(self._overtakers) >= line.allowance,
             "behind": sum(len(other.entries) for other in lines) - 1,
-            **_about(entry),
+            **_step_fields(entry),
         }
 
 
-def _about(entry: QueuedStep[Any]) -> dict[str, Any]:
+def _step_fields(entry: QueuedStep[Any]) -> dict[str, Any]:
     tenant = entry.claim.tenant
     return {"step": entry.item.name[:_MAX_NAME], "share": tenant.share, "vram_mib": tenant.vram_mib}

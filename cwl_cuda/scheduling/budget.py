@@ -9,20 +9,20 @@ from cwl_cuda.request.model import Need
 
 @dataclass(frozen=True)
 class Budget:
-    """A step that needs more than the budget, yet would run in a serial run, runs alone."""
+    """The totals. A step that exceeds them but would work in a serial run is run alone."""
 
     cores: int
     ram: int
-    source: str | None = None  # what makes the cores a hard limit
+    source: str | None = None  # if set, `cores` is a hard limit, and this says why
     ram_limit: float = math.inf
 
     def share(self, need: Need) -> tuple[int, int]:
-        """Return the cores and the RAM that the step is told it has: its Max, if there is room."""
+        """Return the cores and RAM reported to the step: its Max, as far as the budget allows."""
         cores = max(math.ceil(need.cores_min), min(math.ceil(need.cores_max), self.cores))
         return cores, max(need.ram_min, min(need.ram_max, self.ram))
 
     def refusal(self, need: Need) -> str | None:
-        """Say why the step can never run."""
+        """Return the reason why the step can never run, or None."""
         if self.source and need.cores_min > self.cores:
             return (
                 f"it needs {plural(math.ceil(need.cores_min), 'core')}, and {self.source} "

@@ -1,4 +1,4 @@
-"""What the queue deals in: claims, the tenants of a GPU, and the world outside the run."""
+"""The scheduler's inputs: claims, the tenants of a GPU, and what others use."""
 
 from __future__ import annotations
 
@@ -13,63 +13,64 @@ from cwl_cuda.leases.records import Record
 
 @dataclass(frozen=True)
 class Tenant:
-    """How a step sits on a GPU. The default sits alone."""
+    """How a step shares a GPU. By default it does not share."""
 
-    share: bool = False  # beside any other sharing step
-    slots: int = 1  # beside steps of the same run, up to so many in all
+    share: bool = False  # it may share with any step that also has `share`
+    slots: int = 1  # the most steps of this run on the GPU, including this one
     vram_mib: int = 0
     load: float = 0  # the percent of a GPU's time that it is known to use
 
-    def fits(self, gpu: Gpu, others: Sequence[Tenant], stray_mib: int = 0) -> bool:
-        """Tell whether it may join the others, with `stray_mib` held by unleased processes."""
+    def fits(self, gpu: Gpu, others: Sequence[Tenant], external_mib: int = 0) -> bool:
+        """Return True if it may join the others. Unleased processes hold `external_mib`."""
         if not others:
             return True
         if not self.share and self.slots == 1:
             return False
         everyone = [*others, self]
-        booked = stray_mib + sum(tenant.vram_mib for tenant in everyone)
-        welcome = all(t.share for t in everyone) or len(everyone) <= min(t.slots for t in everyone)
-        welcome = welcome and sum(tenant.load for tenant in everyone) < 100
-        return welcome and (gpu.memory_mib is None or booked <= gpu.memory_mib)
+        booked = external_mib + sum(tenant.vram_mib for tenant in everyone)
+        allowed = all(t.share for t in everyone) or len(everyone) <= min(t.slots for t in everyone)
+        allowed = allowed and sum(tenant.load for tenant in everyone) < 100
+        return allowed and (gpu.memory_mib is None or booked <= gpu.memory_mib)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
-    """What a step waits for."""
+    """The resources that a step waits for."""
 
     cores: int = 0  # of the budget
     ram: int = 0
     candidates: tuple[int, ...] = ()
-    avoid: frozenset[int] = frozenset()  # candidates to be used only if the others will not do
+    avoid: frozenset[int] = frozenset()  # candidates to use only if the others are not enough
     count_min: int = 0
     count_max: int = 0
-    fair: bool = False  # whether a range leaves GPUs for the other waiting steps
+    fair: bool = False  # whether a count range leaves GPUs for other waiting steps
     link_min: str | None = None
     policy: str = "pack"
     tenant: Tenant = Tenant()
-    tool: str | None = None  # whose estimate, once there is one, says how it may share
+    tool: str | None = None  # the tool whose estimate, if any, replaces `tenant`
     cpu_binding: str = "none"
-    cpus: int = 1  # the fewest to bind to
+    cpus: int = 1  # the minimum number of CPUs to bind to
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExternalUse:
-    """All that is not this run's doing, by GPU index."""
+    """What other runs and outside processes use. GPUs are given by index."""
 
     leases: Sequence[Record] = ()
     waits: Sequence[Record] = ()  # oldest first
     taken: frozenset[int] = frozenset()  # by processes without a lease
-    stray_mib: Mapping[int, int] = field(default_factory=dict)  # of GPUs that are not idle
-    settling: frozenset[int] = frozenset()  # giving back the memory of a step, or not yet read
-    unshared: frozenset[int] = frozenset()  # which take one process at most
-    drained: frozenset[int] = frozenset()  # each has a record among the leases too
-    # What the host's cap for each user leaves to this run, and the GPUs that it has counted.
+    # Memory held by processes without a lease. Idle GPUs are not listed.
+    external_mib: Mapping[int, int] = field(default_factory=dict)
+    settling: frozenset[int] = frozenset()  # still freeing a step's memory, or not yet read
+    unshared: frozenset[int] = frozenset()  # GPUs that allow only one process
+    drained: frozenset[int] = frozenset()  # taken out of use; each is in `leases` too
+    # How many more GPUs the per-user cap allows, and the GPUs that the user's other runs hold.
     user_room: float = math.inf
     user_gpus: frozenset[int] = frozenset()
 
 
 class ExternalUseByGpu:
-    """The same, arranged to tell which GPUs a step could join."""
+    """An ExternalUse indexed by GPU, to check which GPUs a step could use."""
 
     def __init__(self, machine: Machine, outside: ExternalUse) -> None:
         self.outside = outside
@@ -81,12 +82,14 @@ class ExternalUseByGpu:
         self.exclusive_cpus = frozenset().union(*(each.exclusive_cpus for each in outside.leases))
 
     def admits(self, tenant: Tenant, gpu: int, own: Sequence[Tenant] = ()) -> bool:
-        """Tell whether the tenant could join the outside's, and these of the run's own."""
+        """Return True if the tenant fits on the GPU with other runs' tenants and with `own`."""
         others = [*self.tenants[gpu], *own]
         if others and gpu in self.outside.unshared:
             return False
-        stray = self.outside.stray_mib.get(gpu, 0)
-        return gpu not in self.outside.taken and tenant.fits(self._machine.gpus[gpu], others, stray)
+        external = self.outside.external_mib.get(gpu, 0)
+        return gpu not in self.outside.taken and tenant.fits(
+            self._machine.gpus[gpu], others, external
+        )
 
     def open_to(self, tenant: Tenant, gpus: Sequence[int]) -> Sequence[int]:
         """Return those of the GPUs that the tenant could have, if the run held none."""

@@ -1,4 +1,7 @@
-"""--steps-per-gpu auto: from a tool's measured steps to how its next ones share a GPU. Pure."""
+"""--steps-per-gpu auto: estimates from measured steps how many steps of a tool can share a GPU.
+
+A clash means that a step ran out of GPU memory while it shared the GPU.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,15 +9,15 @@ from dataclasses import dataclass, field
 
 from cwl_cuda.scheduling.claims import Tenant
 
-REMEMBERED = 200  # the latest steps, by which the frequency of a tool's clashes is judged
-_WINDOW = 20  # the latest steps, by which its use of a GPU is judged
+REMEMBERED = 200  # how many recent steps are checked for clashes
+_WINDOW = 20  # how many recent steps are used to estimate memory and load
 _MARGIN = 1.25
-_RARE = 5  # one step in so many may be far hungrier than the rest
-_FAR = 2  # times the usual figure
-# Clashes are frequent if, beyond a few that may be chance, one in so many sharing steps has one.
+_RARE = 5  # one step in this many may be an outlier
+_FAR = 2  # an outlier is more than this many times the usual value
+# Clashes are frequent if there are _CHANCE_CLASHES, plus one per _FREQUENT sharing steps.
 _CHANCE_CLASHES = 2
 _FREQUENT = 7
-# The parts of a card that frameworks take at their start, with room for the CUDA context.
+# The fraction of GPU memory that each framework reserves at start, with room for the context.
 _RESERVATIONS = (
     (0.73, 0.80, "JAX", "XLA_PYTHON_CLIENT_PREALLOCATE=false"),
     (0.88, math.inf, "TensorFlow", "TF_FORCE_GPU_ALLOW_GROWTH=true"),
@@ -23,19 +26,19 @@ _RESERVATIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    """How one step went. A figure that is unknown, or is not the step's own, is None."""
+    """One step's GPU use. A value is None if it is unknown or includes other steps."""
 
     card_mib: int | None = None
     peak_mib: int | None = None
     load: float | None = None  # mean utilisation, in percent
     company: int = 1  # the most steps on its GPU at once
-    clashed: bool = False  # it was the first of those on its GPU to run out of memory
+    clashed: bool = False  # it was the first step on its GPU to run out of memory
     survived: bool = False  # it succeeded, though a step beside it ran out of memory
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """How a tool's steps sit on a GPU, and why."""
+    """How a tool's steps may share a GPU, and why."""
 
     kind: str  # shares, unmeasured, clashes, reserved, busy or large
     reason: str
@@ -54,7 +57,11 @@ def estimate(steps: Sequence[Measurement]) -> Estimate:
     cards = [step.card_mib for step in steps if step.peak_mib and step.card_mib]
     if not (peaks and loads and cards):
         return Estimate("unmeasured", "the memory or the utilisation of its steps was not measured")
-    peak, load, card = math.ceil(_usual(peaks)), _usual(loads), max(cards)
+    peak, load, card = (
+        math.ceil(_max_without_outliers(peaks)),
+        _max_without_outliers(loads),
+        max(cards),
+    )
     if reason := _reservation(steps):
         return Estimate("reserved", reason)
     vram = math.ceil(peak * _MARGIN)
@@ -64,22 +71,22 @@ def estimate(steps: Sequence[Measurement]) -> Estimate:
         return Estimate("busy", figures)
     if by_memory < 2:
         return Estimate("large", figures)
-    # Twice as many as have been seen to get on together, so that a wrong estimate costs little.
-    got_on = (step.company for step in steps if not (step.clashed or step.survived))
-    slots = 2 * max(got_on, default=1)
+    # Allow twice as many steps as have run well together, so a wrong estimate costs little.
+    succeeded_together = (step.company for step in steps if not (step.clashed or step.survived))
+    slots = 2 * max(succeeded_together, default=1)
     tenant = Tenant(slots=slots, vram_mib=vram, load=load)
     return Estimate("shares", figures, tenant, min(by_memory, by_load))
 
 
-def _usual(figures: Sequence[float]) -> float:
-    """Return the highest figure, but for a rare few that are far above the rest."""
+def _max_without_outliers(figures: Sequence[float]) -> float:
+    """Return the highest value, ignoring a few that are far above the rest."""
     ordered = sorted(figures)
     common = ordered[-1 - len(ordered) // _RARE]
     return max(figure for figure in ordered if figure <= _FAR * common)
 
 
 def _reservation(steps: Sequence[Measurement]) -> str | None:
-    """Say so if every step held what a framework takes whatever its need."""
+    """Return advice if every step's peak looks like a framework's fixed reservation."""
     parts = [step.peak_mib / step.card_mib for step in steps if step.peak_mib and step.card_mib]
     for low, high, framework, variable in _RESERVATIONS:
         if all(low <= part <= high for part in parts):

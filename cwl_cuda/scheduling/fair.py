@@ -6,9 +6,9 @@ Span = tuple[int, int]  # the fewest GPUs and the most
 
 
 def fair_count(free: int, own: Span, rivals: Sequence[Span]) -> int:
-    """Return the most that a step may take, if each rival is to get at most one GPU fewer.
+    """Return the most GPUs a step may take, so that each rival can get at most one fewer.
 
-    What a rival cannot use goes to the others, and a rival's Min is set aside for it.
+    Rivals are the other waiting steps. Each is counted with at least its Min and at most its Max.
     """
     low, high = own
     for count in range(min(high, free), low, -1):

@@ -1,4 +1,4 @@
-"""The time that a run has left, from the finished steps of the same tools. Pure."""
+"""Estimates a run's remaining time from the finished steps of the same tools."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class TimeLeft(NamedTuple):
-    """An estimate. It is `partial` if some steps have no finished one to go by."""
+    """An estimate. It is `partial` if some remaining tools have no finished step yet."""
 
     seconds: float
     partial: bool
@@ -21,14 +21,14 @@ class _Record:
 
 
 class Forecast:
-    """What each tool's finished steps took."""
+    """Records how long each tool's steps took, and estimates the time left."""
 
     def __init__(self) -> None:
         self._records: dict[Hashable, _Record] = defaultdict(_Record)
         self._widths = {False: 1, True: 1}  # steps at once, by whether they use GPUs
 
     def add(self, tool: Hashable, seconds: float, uses_gpus: bool) -> None:
-        """Take in a step that has succeeded."""
+        """Record a step that has succeeded."""
         record = self._records[tool]
         record.steps, record.seconds = record.steps + 1, record.seconds + seconds
         record.uses_gpus = uses_gpus
@@ -41,7 +41,7 @@ class Forecast:
     ) -> TimeLeft | None:
         """Return the estimate, given each running step's tool and age, and the steps yet to start.
 
-        GPU steps and the others go on side by side, each kind as many at once as it does now.
+        It assumes that as many GPU steps, and as many other steps, keep running at once as now.
         """
         pending = [(tool, age, 1) for tool, age in running]
         pending += [(tool, 0.0, count) for tool, count in to_come.items() if count]

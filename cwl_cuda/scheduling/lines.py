@@ -1,4 +1,4 @@
-"""The lines in which steps wait, and how often the first of a line may be passed."""
+"""The lines in which steps wait, and how often a line's first step may be overtaken."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class QueuedStep(Generic[T]):
-    """A step in the queue, and once it has started, its grant."""
+    """A step in the queue. Once it has started, this also holds its GPUs and CPUs."""
 
     item: T
     claim: Claim
     rank: Rank
-    turn: int  # when it came, on the scheduler's clock
-    since: float = math.inf  # its place among other runs' waiting steps, once it has one
+    turn: int  # its arrival order, from the scheduler's counter
+    since: float = math.inf  # the time that orders it among other runs' waiting steps
     waiting: bool = True
     gpus: tuple[int, ...] = ()
     cpus: frozenset[int] = frozenset()
@@ -41,19 +41,19 @@ class QueuedStep(Generic[T]):
 
 @dataclass(eq=False)
 class WaitingLine(Generic[T]):
-    """Steps of one tier with like claims. Only the first can start, so the others cost nothing."""
+    """Steps with the same tier and similar claims. The scheduler examines only the first."""
 
     key: Hashable
     allowance: int
     entries: list[QueuedStep[T]] = field(default_factory=list)  # a heap
-    # The later steps that have started before its first, because they fitted; and when they did.
+    # Later steps that started before the first step because they fitted, and when they did.
     overtakers: list[tuple[QueuedStep[T], int]] = field(default_factory=list)
-    outranked: int = 0  # how many steps of higher tiers have started while its first was first
-    # How the last round left its first step.
-    candidates: tuple[int, ...] = ()  # the claim's, without those that it stays off
-    wanted: int = 0  # the GPUs it is short of a set of; 0 if it lacks only cores or RAM
-    aside: bool = False  # it lacks something else than free GPUs, so other runs may have those
-    capped: bool = False  # and that is room under the host's cap for each user
+    outranked: int = 0  # how many higher-tier steps have started ahead of the first step
+    # Why the first step could not start in the last scheduling round.
+    candidates: tuple[int, ...] = ()  # the claim's candidates, without the avoided GPUs
+    wanted: int = 0  # how many GPUs it waits for; 0 if it lacks only cores or RAM
+    aside: bool = False  # free GPUs would not be enough, so other runs may take them
+    capped: bool = False  # it is blocked by the host's per-user cap
     held_outside: bool = False  # it would wait even if this run held nothing
 
     @property
@@ -63,22 +63,22 @@ class WaitingLine(Generic[T]):
 
     @property
     def claim(self) -> Claim:
-        """The first step's."""
+        """The claim of the first step."""
         return self.entries[0].claim
 
     @property
     def promoted(self) -> bool:
-        """Whether its first step has yielded to higher tiers long enough, and now goes first."""
+        """Whether higher tiers have used up the allowance, so that this line now goes first."""
         return self.outranked >= self.allowance
 
     @property
     def starving(self) -> bool:
-        """Whether its first step has been passed as often as is allowed."""
+        """Whether the first step has been overtaken as often as is allowed."""
         return self.promoted or len(self.overtakers) >= self.allowance
 
     @property
     def keeps_gpus(self) -> bool:
-        """Whether GPUs are kept for it. Not while it awaits something else from outside the run."""
+        """Whether freed GPUs are kept for it. They are not if something else outside blocks it."""
         return self.starving and not (self.aside and self.held_outside)
 
     def __lt__(self, other: WaitingLine[T]) -> bool:
@@ -93,7 +93,7 @@ class WaitingLine(Generic[T]):
             self.overtakers.clear()
 
     def pop(self) -> QueuedStep[T]:
-        """Remove the first step. Those that passed it may have passed the next one too."""
+        """Remove the first step. Keep the overtakers that also overtook the next step."""
         entry = heapq.heappop(self.entries)
         entry.waiting, self.outranked = False, 0
         if self.entries and self.overtakers:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 
 class Rank(NamedTuple):
-    """A step's place: the lowest goes first, and of equals the one that came first."""
+    """A step's priority. The lowest rank starts first, and ties go to the earliest step."""
 
     tier: tuple[bool, bool, int] = (True, True, 0)
     smallness: float = -math.inf
 
 
 def rank_of(*, repeated: bool, gpu: bool, depth: int, size: float = math.inf) -> Rank:
-    """Put repeated steps first, then GPU steps, then those further down, then large inputs."""
+    """Rank retries first, then GPU steps, then steps deeper in the workflow, then large inputs."""
     return Rank((not repeated, not gpu, -depth), -size)
 
 

@@ -1,7 +1,13 @@
-"""The queue of one run. Pure: it is told what is outside, and says who starts.
+"""The queue of one run, which decides which steps start and on which GPUs and CPUs.
 
-Steps start in the order of their ranks, except that a step which fits may pass one that does not.
-Both keep GPUs busy, but could starve a large step or a low tier, so passing is rationed.
+The scheduler does no I/O. The caller passes in `outside`, which describes what other runs and
+processes use. Each step has a claim (what it needs) and a rank (its priority). Steps with similar
+claims wait in one line, and only the first step of each line is considered.
+
+Steps start in rank order, but a step that fits may overtake one that does not. This keeps GPUs
+busy, but it could delay a large or low-ranked step forever. So each line may be overtaken only a
+limited number of times, its allowance. After that the line is starving, and resources that become
+free are kept for it.
 """
 
 from __future__ import annotations
@@ -29,9 +35,9 @@ T = TypeVar("T")
 
 
 class Scheduler(Generic[T]):
-    """Hands out a machine's GPUs, and a budget of cores and RAM.
+    """Assigns a machine's GPUs, and a budget of cores and RAM, to steps.
 
-    It alone changes the queue. Others may read its lines and their steps.
+    Only this class changes the queue. Other code may read its lines and their steps.
     """
 
     def __init__(self, machine: Machine, cores: int, ram: int, max_gpus: int | None = None) -> None:
@@ -70,19 +76,21 @@ class Scheduler(Generic[T]):
 
     @property
     def held_back(self) -> frozenset[int]:
-        """The GPUs that go only to steps which no others would serve."""
+        """The GPUs that a step gets only if it cannot run on the others."""
         return self._held_back
 
     def hold_back(self, gpus: Iterable[int]) -> None:
-        """Hold these GPUs back, and no others."""
+        """Replace the set of held-back GPUs."""
         self._held_back = frozenset(gpus)
 
     def can_avoid(self, claim: Claim, gpus: Collection[int]) -> bool:
-        """Tell whether the claim could have GPUs, were these out of the pool."""
-        return bool(self._most(claim, [gpu for gpu in claim.candidates if gpu not in gpus]))
+        """Return True if the claim could still get GPUs without using these."""
+        return bool(
+            self._largest_count(claim, [gpu for gpu in claim.candidates if gpu not in gpus])
+        )
 
     def set_estimate(self, tool: str, tenant: Tenant) -> None:
-        """Let the tool's steps that have yet to start sit on a GPU in this way."""
+        """Set how the tool's steps share a GPU. Running steps are not affected."""
         self._estimates[tool] = tenant
 
     def mark_full(self, gpu: int) -> None:
@@ -90,7 +98,7 @@ class Scheduler(Generic[T]):
         self._on_full_gpus.update(self._tenants[gpu])
 
     def add(self, item: T, claim: Claim, rank: Rank | None = None) -> QueuedStep[T]:
-        """Queue a step. Its claim must fit the idle machine."""
+        """Queue a step. Its claim must fit the machine when the machine is idle."""
         entry = QueuedStep(item, claim, rank or Rank(), next(self._clock))
         key = line_key(claim, entry.rank)
         if (line := self._lines.get(key)) is None:
@@ -110,7 +118,7 @@ class Scheduler(Generic[T]):
         self._machine = machine
 
     def rank_among_runs(self, entry: QueuedStep[T], since: float) -> None:
-        """Give a waiting step its place among other runs' waiting steps."""
+        """Set the time that orders this step among the waiting steps of other runs."""
         entry.since = since
 
     def release_gpus(self, entry: QueuedStep[T]) -> None:
@@ -123,7 +131,7 @@ class Scheduler(Generic[T]):
         entry.gpus, entry.cpus = (), frozenset()
 
     def release(self, entry: QueuedStep[T]) -> None:
-        """Take back all that a step has."""
+        """Take back a step's GPUs, CPUs, cores and RAM."""
         self.release_gpus(entry)
         self._started.remove(entry)
         self._cores += entry.claim.cores
@@ -159,7 +167,7 @@ class Scheduler(Generic[T]):
     def _count_passes(
         self, entry: QueuedStep[T], passed: list[WaitingLine[T]], behind: list[WaitingLine[T]]
     ) -> None:
-        """Note, in each line that waits for what the step has taken, that it was passed."""
+        """Record that the started step overtook the lines that wait for the same resources."""
 
         def rivals(lines: list[WaitingLine[T]]) -> Iterator[WaitingLine[T]]:
             gpus = set(entry.gpus)
@@ -173,7 +181,7 @@ class Scheduler(Generic[T]):
     def obtainable(self, claim: Claim, outside: ExternalUse) -> int | None:
         """Return how many GPUs the claim could have if this run held none; None if too few."""
         view = ExternalUseByGpu(self._machine, outside)
-        return self._most(claim, view.open_to(claim.tenant, self._candidates(claim)))
+        return self._largest_count(claim, view.open_to(claim.tenant, self._candidates(claim)))
 
     def check(self) -> None:
         """Raise AssertionError if anything is booked twice, has leaked, or waits out of place."""
@@ -213,16 +221,20 @@ class Scheduler(Generic[T]):
     def _choose(
         self, line: WaitingLine[T], kept: set[int], view: ExternalUseByGpu
     ) -> tuple[tuple[int, ...], frozenset[int]] | None:
-        """Return the GPUs and CPUs that the line's first step could have now."""
+        """Return the GPUs and CPUs that the line's first step could get now, or None.
+
+        Also record in the line why the step must wait. `kept` holds the GPUs that are kept for
+        starving lines.
+        """
         claim = line.claim
         line.wanted, line.aside, line.capped, line.held_outside = 0, False, False, False
         if not claim.count_max:
             return (), frozenset()
         line.candidates = self._candidates(claim)
         tenant = self._tenant(claim)
-        owed, promised = self._owed(line.first.since, view)
-        reachable = [gpu for gpu in view.open_to(tenant, line.candidates) if gpu not in owed]
-        count = self._most(claim, reachable, _user_limit(reachable, view.outside))
+        reserved, promised = self._reserved_for_other_runs(line.first.since, view)
+        reachable = [gpu for gpu in view.open_to(tenant, line.candidates) if gpu not in reserved]
+        count = self._largest_count(claim, reachable, _user_limit(reachable, view.outside))
         if count is None:
             line.wanted, line.held_outside = claim.count_min, True
             line.capped = view.outside.user_room < claim.count_min
@@ -235,7 +247,8 @@ class Scheduler(Generic[T]):
         own_room, user_room = self._room(view.outside)
         if claim.fair:
             count = self._fair_count(line, free, int(min(len(free), own_room, user_room)))
-        if count > min(own_room, user_room):  # so it can only join GPUs that are counted already
+        # A cap is reached, so the step can only share GPUs that already count towards it.
+        if count > min(own_room, user_room):
             line.aside, line.capped = True, count > user_room
             theirs = view.outside.user_gpus if count <= own_room else ()
             free = [gpu for gpu in free if self._tenants[gpu] or gpu in theirs]
@@ -250,7 +263,7 @@ class Scheduler(Generic[T]):
         return None
 
     def _room(self, outside: ExternalUse) -> tuple[float, float]:
-        """Return how many more GPUs the run may take by its own cap, and by its user's."""
+        """Return how many more GPUs the run's own cap allows, and how many the user's cap does."""
         if self._max_gpus == outside.user_room == math.inf:
             return math.inf, math.inf
         held = {gpu for gpu, holders in self._tenants.items() if holders}
@@ -259,7 +272,7 @@ class Scheduler(Generic[T]):
     def _place(
         self, claim: Claim, free: list[int], count: int, view: ExternalUseByGpu, own_cpus: set[int]
     ) -> tuple[tuple[int, ...], frozenset[int]] | None:
-        """Return a set of these GPUs that has CPUs for the claim."""
+        """Choose `count` of the free GPUs, and CPUs for them. Return None if no set has both."""
         while gpus := self._least_loaded(claim, free, count, view):
             cpus = self._cpus(gpus, claim.cpu_binding, claim.cpus, view.exclusive_cpus | own_cpus)
             if cpus is not None:
@@ -286,17 +299,17 @@ class Scheduler(Generic[T]):
                     rivals.append((max(rival.count_min, 1), rival.count_max))
         low = max(claim.count_min, 1)
         count = fair_count(room, (low, claim.count_max), rivals)
-        return self._most(claim, free, count) or low
+        return self._largest_count(claim, free, count) or low
 
     def _candidates(self, claim: Claim) -> tuple[int, ...]:
-        """Return the claim's GPUs, without as many of the doubtful ones as it can do without."""
-        for shunned in (claim.avoid | self._held_back, claim.avoid, self._held_back):
-            if shunned and self.can_avoid(claim, shunned):
-                return tuple(gpu for gpu in claim.candidates if gpu not in shunned)
+        """Return the claim's candidates, without avoided and held-back GPUs where possible."""
+        for avoided in (claim.avoid | self._held_back, claim.avoid, self._held_back):
+            if avoided and self.can_avoid(claim, avoided):
+                return tuple(gpu for gpu in claim.candidates if gpu not in avoided)
         return claim.candidates
 
     def _free_for(self, tenant: Tenant, gpus: Sequence[int], view: ExternalUseByGpu) -> list[int]:
-        if not tenant.share and tenant.slots == 1:  # the usual case, made quick
+        if not tenant.share and tenant.slots == 1:  # a shortcut for the usual case
             gpus = [gpu for gpu in gpus if not (self._tenants[gpu] or view.tenants[gpu])]
         return [
             gpu
@@ -308,7 +321,7 @@ class Scheduler(Generic[T]):
         ]
 
     def _has_memory_for(self, tenant: Tenant, gpu: int, view: ExternalUseByGpu) -> bool:
-        """Book once the memory that a MIG instance's compute instances have in common."""
+        """Check that the tenant fits in the memory that MIG compute instances share."""
         if not (mates := self._machine.memory_mates.get(gpu)):
             return True
         own = (entry.tenant for each in (gpu, *mates) for entry in self._tenants[each])
@@ -316,24 +329,32 @@ class Scheduler(Generic[T]):
         booked = sum(other.vram_mib for other in (tenant, *own, *theirs))
         return booked <= (self._machine.gpus[gpu].memory_mib or booked)
 
-    def _owed(self, since: float, view: ExternalUseByGpu) -> tuple[set[int], set[int]]:
-        """Return the GPUs kept for other runs' older steps, and those they are about to take."""
-        owed: set[int] = set()
+    def _reserved_for_other_runs(
+        self, since: float, view: ExternalUseByGpu
+    ) -> tuple[set[int], set[int]]:
+        """Return two sets of GPUs that go to other runs' steps that have waited longer.
+
+        The first set is reserved for steps that cannot start yet and may no longer be overtaken.
+        The second is promised to steps that can start now, as soon as their run polls.
+        """
+        reserved: set[int] = set()
         promised: set[int] = set()
         for wait in (wait for wait in view.outside.waits if wait.since < since):
             if wait.aside or (wait.gpus <= promised and not wait.insists):
                 continue
             tenant = Tenant(wait.share, vram_mib=wait.vram_mib)
             free = self._free_for(
-                tenant, sorted(wait.gpus.intersection(self._machine.pool) - owed), view
+                tenant, sorted(wait.gpus.intersection(self._machine.pool) - reserved), view
             )
             if self._gpus(tuple(free), wait.count, "first", wait.link_min):
                 promised |= wait.gpus
             elif wait.insists:
-                owed |= wait.gpus
-        return owed, promised
+                reserved |= wait.gpus
+        return reserved, promised
 
-    def _most(self, claim: Claim, gpus: Sequence[int], limit: float = math.inf) -> int | None:
+    def _largest_count(
+        self, claim: Claim, gpus: Sequence[int], limit: float = math.inf
+    ) -> int | None:
         for count in range(int(min(claim.count_max, len(gpus), limit)), claim.count_min - 1, -1):
             if self._gpus(tuple(gpus), count, "first", claim.link_min) is not None:
                 return count
@@ -342,9 +363,12 @@ class Scheduler(Generic[T]):
     def _least_loaded(
         self, claim: Claim, free: list[int], count: int, view: ExternalUseByGpu
     ) -> tuple[int, ...] | None:
-        """Offer the policy the idle GPUs first, and busier ones only if those will not do."""
+        """Offer the policy the idle GPUs first, and add busier ones only if needed."""
         load = {
-            gpu: (len(self._tenants[gpu]) + len(view.tenants[gpu]), gpu in view.outside.stray_mib)
+            gpu: (
+                len(self._tenants[gpu]) + len(view.tenants[gpu]),
+                gpu in view.outside.external_mib,
+            )
             for gpu in free
         }
         for limit in sorted(set(load.values())):
@@ -365,15 +389,18 @@ class Scheduler(Generic[T]):
 
 
 def _user_limit(gpus: Sequence[int], outside: ExternalUse) -> float:
-    """Return how many of these GPUs the user's cap allows. Those it has counted cost no more."""
+    """Return how many of these GPUs the user's cap allows.
+
+    Those already held cost nothing.
+    """
     return outside.user_room + len(outside.user_gpus.intersection(gpus))
 
 
 def _room_is_kept(line: WaitingLine[T], passed: list[WaitingLine[T]]) -> bool:
-    """Tell whether the free cores and RAM are kept for an earlier step that lacks only more.
+    """Return True if the free cores and RAM are kept for an earlier step that needs more of them.
 
-    They are if it is starving, or if it has a free GPU and this step asks for none. A step that
-    still waits for a GPU keeps no cores.
+    They are kept if the earlier step is starving. They are also kept if it is a GPU step whose GPUs
+    are free and this step needs no GPU. Nothing is kept for a step that still waits for a GPU.
     """
     return any(
         not other.wanted

@@ -1,4 +1,4 @@
-"""How a run stands among the host's others: by priority, and under its user's cap. Pure."""
+"""How priorities and the per-user cap order the runs on one host."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from cwl_cuda.leases.records import HEAD_START, Record
 
 
 def as_seen_by(priority: int, waits: Sequence[Record], now: float) -> list[Record]:
-    """Return other runs' waits in their order for a run of this priority, without those behind it.
+    """Return other runs' waits, in the order in which a run of this priority sees them.
 
-    Each level is worth HEAD_START of waiting, so a long wait makes up for a low priority. Freed
-    GPUs are kept at once for a wait of a higher priority.
+    Each priority level counts as HEAD_START seconds of waiting, so a long wait makes up for a low
+    priority. Waits that this moves into the future are dropped. Freed GPUs are reserved at once for
+    a wait of a higher priority.
     """
     if all(wait.priority == priority for wait in waits):
         return list(waits)
@@ -29,9 +30,9 @@ def as_seen_by(priority: int, waits: Sequence[Record], now: float) -> list[Recor
 def under_user_cap(
     cap: int | None, uid: int, leases: Sequence[Record], waits: Sequence[Record], since: float
 ) -> tuple[float, frozenset[int]]:
-    """Return how many GPUs the user's other runs leave to this one, and those that they hold.
+    """Return how many GPUs the per-user cap leaves to this run, and the GPUs of the user's others.
 
-    Room is left for those of them that have waited for it since earlier.
+    Room is also set aside for the user's runs that the cap has blocked since before `since`.
     """
     if cap is None:
         return math.inf, frozenset()
