@@ -1,1 +1,7 @@
-"""From how an attempt ended to its cause, and what the next attempt asks for. Pure."""
+"""Finds out why an attempt failed, and what the next attempt should ask for. It does no I/O.
+
+- messages: the errors that programs print when a GPU is full or faulty.
+- diagnosis: finds the cause from the exit code, the output and the back end's report.
+- policy: decides from the cause whether to retry, and with which resources.
+- health: detects a faulty GPU from the steps that fail on it.
+"""

@@ -1,4 +1,4 @@
-"""From how an attempt ended to its cause."""
+"""Finding the cause of a failed attempt."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ KILLED = (-9, 137)  # exit codes after SIGKILL, from a process and from a shell 
 
 @dataclass(frozen=True)
 class MemoryRetry:
-    """What arv:OutOfMemoryRetry says."""
+    """The settings of the hint arv:OutOfMemoryRetry."""
 
     multiplier: float = 2
     pattern: str = r"bad_alloc|out ?of ?memory|memory ?error"
@@ -39,19 +39,19 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(ending: Ending, hint: MemoryRetry | None = None) -> Diagnosis:
-    """Return the cause. What the back end saw outranks what the program printed."""
+    """Return the cause. The back end's report takes precedence over the program's output."""
     if ending.reported in PHRASES:
         return Diagnosis(ending.reported)
     output = "\n".join(ending.streams)
-    said = Diagnosis(*(ending.had_gpus and read_cause(output)) or (OTHER, None))
-    if said.cause != OTHER:
-        return said
+    from_output = Diagnosis(*(ending.had_gpus and read_cause(output)) or (OTHER, None))
+    if from_output.cause != OTHER:
+        return from_output
     if hint and (match := re.search(hint.pattern, output, re.IGNORECASE | re.MULTILINE)):
         start = output.rfind("\n", 0, match.start()) + 1
         return Diagnosis(HOST_MEMORY, output[start:].partition("\n")[0])
     if hint and ending.exit_code in KILLED:
         return Diagnosis(HOST_MEMORY)
-    return Diagnosis(TEMPORARY) if ending.temporary else said
+    return Diagnosis(TEMPORARY) if ending.temporary else from_output
 
 
 _NOT_A_NUMBER = re.compile(
@@ -61,7 +61,7 @@ _NOT_A_NUMBER = re.compile(
 
 
 def advice_for(output: str) -> str | None:
-    """Return the remedy for a failure that is known, though no repeat would help."""
+    """Return advice for a known failure that a retry would not fix, or None."""
     if _NOT_A_NUMBER.search(output):
         return "It reads CUDA_VISIBLE_DEVICES as numbers. Add --gpu-ids index."
     return None

@@ -1,8 +1,9 @@
-"""Telling a sick GPU from steps that would fail anywhere.
+"""Distinguishes a faulty GPU from steps that would fail on any GPU.
 
-A GPU that fails its steps at once is always free, so it would drain the queue. After a fault, or
-three failures in a row of no known cause, it is held back and put on trial. The steps that failed
-on it are its witnesses: how they fare on other GPUs decides whether it stays out.
+A GPU on which steps fail at once is always free, so it would receive and fail the whole queue.
+After a GPU fault, or a streak of three failures with no known cause, the GPU is put on trial: it is
+held back while the failed steps, its witnesses, are retried on other GPUs. Their results decide
+whether it stays out of use.
 """
 
 from collections import defaultdict
@@ -24,22 +25,22 @@ class _Trial(Generic[S]):
 
 
 class GpuHealth(Generic[G, S]):
-    """What one run has seen of its GPUs."""
+    """Tracks the failures on each GPU during one run."""
 
     def __init__(self) -> None:
         self._streaks: dict[G, list[S]] = defaultdict(list)
         self._trials: dict[G, _Trial[S]] = {}
-        self._sick: set[G] = set()
+        self._faulty: set[G] = set()
 
     @property
     def calm(self) -> bool:
-        """Whether no GPU's streak or trial is under way."""
+        """Whether no GPU has a streak of failures or is on trial."""
         return not (self._streaks or self._trials)
 
     @property
     def held_back(self) -> frozenset[G]:
-        """The GPUs that are on trial, or sick."""
-        return frozenset({*self._trials, *self._sick})
+        """The GPUs that are on trial, or faulty."""
+        return frozenset({*self._trials, *self._faulty})
 
     def note_failure(self, step: S, gpus: Iterable[G]) -> list[G]:
         """Count a failure of no known cause, and return the GPUs that it makes suspect."""
@@ -49,37 +50,37 @@ class GpuHealth(Generic[G, S]):
         return [gpu for gpu in gpus if gpu in held or len(self._streaks[gpu]) >= STREAK]
 
     def end_streaks(self, gpus: Iterable[G]) -> list[S]:
-        """Start counting anew, and return the steps that had been counted."""
+        """Reset these GPUs' failure streaks, and return the steps that were in them."""
         return list(dict.fromkeys(step for gpu in gpus for step in self._streaks.pop(gpu, ())))
 
     def is_counted(self, step: S) -> bool:
-        """Tell whether a step's failure may yet be put down to a GPU."""
+        """Return True if the step is in a streak, so a GPU may still be blamed for its failure."""
         return any(step in streak for streak in self._streaks.values())
 
     def open_trials(self, gpus: Iterable[G], witnesses: Collection[S]) -> None:
         """Hold GPUs back until these steps have run on others."""
         for gpu in gpus:
-            if gpu not in self._sick:
+            if gpu not in self._faulty:
                 self._trials.setdefault(gpu, _Trial()).awaited.update(witnesses)
 
     def testify(
         self, step: S, gpus: Collection[G], succeeded: bool | None
     ) -> Iterator[tuple[G, bool]]:
-        """Note how a step fared on these GPUs, or with None that it will not tell.
+        """Record a step's result on these GPUs. `succeeded` is None if there will be no result.
 
-        Yield each GPU whose trial that ends, and whether it is sick. It is if some witness
-        succeeded elsewhere, and no more failed than succeeded.
+        Yield each GPU whose trial ends now, and whether it is faulty. It is faulty if at least one
+        witness succeeded on another GPU, and no more witnesses failed than succeeded.
         """
         for gpu, trial in list(self._trials.items()):
             if step not in trial.awaited:
                 continue
             trial.awaited.remove(step)
             if succeeded is not None:
-                against = succeeded and gpu not in gpus
-                trial.succeeded += against
-                trial.failed += not against
+                blames_gpu = succeeded and gpu not in gpus
+                trial.succeeded += blames_gpu
+                trial.failed += not blames_gpu
             if not trial.awaited:
                 del self._trials[gpu]
-                if sick := trial.succeeded >= max(trial.failed, 1):
-                    self._sick.add(gpu)
-                yield gpu, sick
+                if faulty := trial.succeeded >= max(trial.failed, 1):
+                    self._faulty.add(gpu)
+                yield gpu, faulty

@@ -11,7 +11,7 @@ _OVERLAP = 200
 
 
 class Message(NamedTuple):
-    """A kind of line, in any case. One without a cause only looks like a failure of the GPU."""
+    """A case-insensitive pattern for a line. With no cause, the line only resembles a GPU error."""
 
     cause: str | None
     program: str
@@ -26,7 +26,7 @@ MESSAGES = tuple(
         (None, "TensorFlow", r"failed to allocate .* from device: CUDA_ERROR_OUT_OF_MEMORY"),
         (None, "TensorFlow, XLA", r"indicates that this is not a failure"),
         (None, "ColabFold", r"if you (encounter|run into|get|see)\b.*(out of memory|\bOOM\b)"),
-        # The host's memory, which CUDA's errors name in the same words when it is pinned.
+        # Host memory. CUDA reports a lack of pinned host memory like a lack of GPU memory.
         (None, "CUDA", r"HostAlloc|MallocHost|MemAllocHost|HostRegister|pinned (host )?memory"),
         (None, "TensorFlow, XLA", r"\bon host\b|device:CPU:\d+ by|allocator (mkl)?cpu|_host_bfc"),
         (None, "PyTorch", r"DefaultCPUAllocator"),
@@ -44,7 +44,7 @@ MESSAGES = tuple(
         (GPU_MEMORY, "CUDA driver, Numba, OpenMM", r"CUDA_ERROR_OUT_OF_MEMORY"),
         (GPU_MEMORY, "cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE", r"\bCU[A-Z]+_\w*ALLOC_FAILED"),
         (GPU_MEMORY, "cuRAND, cuDNN 9", r"\bCU[A-Z]+_STATUS_(\w*DEVICE_)?ALLOCATION_FAILED"),
-        # These libraries fail so when the card is too full for their own workspace.
+        # These libraries fail this way when the GPU has no room for their workspace.
         (GPU_MEMORY, "cuBLAS", r"CUBLAS_STATUS_NOT_INITIALIZED.*cublasCreate"),
         (GPU_MEMORY, "cuSOLVER", r"CUSOLVER_STATUS_INTERNAL_ERROR.*cusolverDnCreate"),
         (GPU_MEMORY, "cuDNN", r"create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR"),
@@ -69,14 +69,14 @@ MESSAGES = tuple(
         (GPU_MEMORY, "Caffe", r"\(2 vs\. 0\) +out of memory"),
         (GPU_MEMORY, "OpenACC", r"cuMemAlloc\w* returned error 2\b"),
         (GPU_MEMORY, "Boltz, fairseq", r"ran out of memory, skipping batch"),
-        # cudaGetErrorString, in a program's own frame: before or after a word that names the GPU.
+        # The text of cudaGetErrorString, in a program's own message that also mentions the GPU.
         (
             GPU_MEMORY,
             "PyTorch, dorado, Parabricks, Amber, RELION, NAMD, NCCL, llama.cpp",
             r"(cuda|gpu|\bcu(Mem|Ctx)|\.cuh?\b).*out.of.memory|out.of.memory.*(cuda|gpu|\.cuh?\b)",
         ),
         (GPU_MEMORY, "many", r"(out of|not enough|insufficient) (free )?(GPU|CUDA|device) memory"),
-        # A program's own bug. It outranks an earlier lack of memory, which the program survived.
+        # A bug in the program. It overrides an earlier memory error that the program survived.
         (OTHER, "CUDA", r"illegal (memory access|instruction was)|ERROR_?ILLEGAL_?ADDRESS"),
         (OTHER, "CUDA", r"device-side assert triggered|misaligned address"),
     )
@@ -113,15 +113,15 @@ def find_lack_of_memory(output: bytes) -> str | None:
 
 
 def read_cause(output: str) -> tuple[str, str] | None:
-    """Return the cause that the end of a failed GPU step's output gives, and the line with it.
+    """Return the cause found in a failed GPU step's output, and the line that shows it.
 
-    A fault outranks all else, since any error can follow one. Otherwise the last word counts.
+    A GPU fault takes precedence, because any error can follow one. Otherwise the last match wins.
     """
     found = None
     for line in output.splitlines():
         for start in range(0, len(line), _LONGEST_LINE - _OVERLAP):
             piece = line[start : start + _LONGEST_LINE]
-            cause = _cause_of(piece) if _anything().search(piece) else None
+            cause = _cause_of(piece) if _any_cause_pattern().search(piece) else None
             if cause == GPU_FAULT:
                 return cause, piece
             found = (cause, piece) if cause else found
@@ -133,5 +133,5 @@ def _cause_of(line: str) -> str | None:
 
 
 @functools.cache
-def _anything() -> re.Pattern[str]:
+def _any_cause_pattern() -> re.Pattern[str]:
     return re.compile("|".join(m.pattern for m in MESSAGES if m.cause), re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""From a failure's cause to what the next attempt asks for."""
+"""Deciding whether to retry a failed attempt, and with which resources."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from cwl_cuda.base import causes
 from cwl_cuda.request.model import Need
 
 DEFAULT_RETRIES = 2
-_MOST_MOVES = 2  # free repeats on other GPUs, for one step
-_LARGER = 1.05  # cards of one nominal size differ by less
+_MAX_MOVES = 2  # how often a step may move to another GPU without using a retry
+_LARGER = 1.05  # GPUs of the same nominal size differ by less than this factor
 _FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 300.0  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """What the run and the tool allow."""
+    """The retry settings of the run and the tool."""
 
     retries: int = DEFAULT_RETRIES
     any_cause: bool = False
@@ -25,27 +25,28 @@ class Rules:
     @property
     def most_tries(self) -> int:
         """How often a step may fail for reasons that could be its own or its GPU's."""
-        return max(self.retries, _MOST_MOVES) + 1 if self.retries else 1
+        return max(self.retries, _MAX_MOVES) + 1 if self.retries else 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """A failed attempt, and what its step has used up."""
+    """A failed attempt, and how many retries its step has used."""
 
     cause: str
     need: Need
-    ram_mib: int = 0  # what it was given
+    ram_mib: int = 0  # the RAM that the attempt had
     shared: bool = False
     gpu_mib: int | None = None  # the memory of the smallest of its GPUs
-    largest_mib: int | None = None  # of the largest that the back end has
-    excused: bool = False  # it uses up no retry: its GPU is in doubt, or was shared on an estimate
+    largest_mib: int | None = None  # the memory of the back end's largest GPU
+    # It costs no retry, because its GPU is suspect or was shared based on an estimate.
+    excused: bool = False
     retries_used: int = 0
-    tries: int = 1  # its step's failures with a fault or with no known cause
+    tries: int = 1  # how often the step failed with a GPU fault or an unknown cause
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Another attempt with this need, in words; or without a need, what the user can do."""
+    """The next attempt's need, and a message. If `need` is None, the message is advice instead."""
 
     words: str
     need: Need | None = None
@@ -57,11 +58,11 @@ def plan_next(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> P
     plan = _remedy(failure, rules, fits)
     if plan.need is None:
         return plan
-    worn_out = failure.tries >= rules.most_tries and failure.cause in (
+    out_of_tries = failure.tries >= rules.most_tries and failure.cause in (
         causes.GPU_FAULT,
         causes.OTHER,
     )
-    if not worn_out and (failure.excused or failure.retries_used < rules.retries):
+    if not out_of_tries and (failure.excused or failure.retries_used < rules.retries):
         return plan
     why = rules.why_none or "It has no retry left (--retries)."
     return Plan(f"{_ADVICE[failure.cause]} {why}")
