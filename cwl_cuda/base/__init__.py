@@ -1,1 +1,10 @@
-"""What every layer uses: errors, settings, file reading and small value types."""
+"""Helpers that every other package uses.
+
+- `errors`, `log`: errors and log messages for users.
+- `values`, `cpulist`, `links`: parsers for sizes, times, CPU lists and GPU link types.
+- `files`, `yamlfile`: reading and writing files, with errors that give the line.
+- `settings`: all options. `site` reads site files, which hold defaults and GPU overrides.
+- `step_changes`: per-step overrides. `words`: extra arguments for sbatch and container engines.
+- `processes`, `marks`: finding all the processes of a step.
+- `causes`, `background`, `plugins`: failure causes, threads and entry points.
+"""

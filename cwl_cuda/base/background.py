@@ -1,7 +1,7 @@
-"""Starting threads. Every thread is started here, so that none can die unnoticed.
+"""Starts all of the package's threads, so that none can die unnoticed.
 
-They are daemon threads. A pool's threads are joined at exit, so a call that hangs, as a driver's or
-an engine's can, would keep the process alive.
+They are daemon threads. A thread pool would join its threads at exit, so a call to the driver or a
+container engine that hangs would keep the process alive.
 """
 
 import threading

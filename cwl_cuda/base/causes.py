@@ -8,7 +8,7 @@ TEMPORARY = "temporary"
 TIME_LIMIT = "time-limit"
 OTHER = "other"
 
-# What each says of a step.
+# How messages describe each cause, as in "2 steps ran out of RAM".
 PHRASES = {
     GPU_MEMORY: "ran out of GPU memory",
     GPU_FAULT: "met a fault of the GPU",

@@ -22,7 +22,7 @@ def shorten_values(message: str) -> str:
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:
-    """Return the known word that this one may be a slip for."""
+    """Return the known word that `word` may be a misspelling of."""
     by_lower = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
     return by_lower[matches[0]] if matches else None

@@ -44,7 +44,7 @@ def decode(data: bytes, source: str, what: str, limit: int = MAX_BYTES) -> str:
 
 
 def check_writable(path: str, what: str) -> None:
-    """Refuse now a path that could not be written later."""
+    """Raise an error early if the path cannot be written."""
     folder = os.path.dirname(os.path.abspath(path))
     if os.path.isdir(path) or not (_is_stream(path) or os.access(folder, os.W_OK | os.X_OK)):
         raise CwlCudaError(
@@ -72,7 +72,7 @@ def write_atomically(path: str, text: str, mode: int = 0o666) -> None:
 
 
 def _is_stream(path: str) -> bool:
-    """Tell a pipe or a device, such as /dev/stdout, which must be written to and not replaced."""
+    """Return True for a pipe or a device, such as /dev/stdout, which must not be replaced."""
     return os.path.exists(path) and not os.path.isfile(path)
 
 
@@ -89,7 +89,7 @@ def remove_tree(root: str) -> None:
 
 
 def user_state() -> str:
-    """Return the folder for what a user's runs keep."""
+    """Return the folder in which the user's runs store their state."""
     return platformdirs.user_state_dir("cwl-cuda")
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-# Nominal GB/s. A better link always has a higher figure, so the figures are the ranking too.
+# Nominal GB/s. A better link always has a higher value, so the values also rank the links.
 _PCIE = {"SYS": 6, "NODE": 9, "PHB": 10, "PXB": 12, "PIX": 13}
 _NVLINK = 25
 SELF = "X"

@@ -35,7 +35,7 @@ logger.addFilter(make_safe)
 
 
 class Once:
-    """Says each thing once, however many steps run into it."""
+    """Logs each message only once, even if many steps cause it."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, object] = {}
@@ -46,14 +46,14 @@ class Once:
             logger.log(level, "%s", message)
 
     def is_first(self, key: Hashable) -> bool:
-        """Tell whether this key is new, and note that it no longer is."""
+        """Return True the first time that this key is given, and False afterwards."""
         mark = object()  # `setdefault` is atomic, so two threads cannot both be first
         return self._seen.setdefault(key, mark) is mark
 
 
 @contextlib.contextmanager
 def logging_to_stderr(debug: bool) -> Iterator[None]:
-    """Log in cwltool's form, for commands and moments in which cwltool has not set that up."""
+    """Log to standard error in cwltool's format, while cwltool has not set up logging."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     logger.addHandler(handler)
@@ -73,7 +73,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape the control characters, with which someone's text could drive a terminal."""
+    """Escape control characters, so that untrusted text cannot control the terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

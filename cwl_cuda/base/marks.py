@@ -1,9 +1,9 @@
-"""A mark that all of a step's processes inherit, and that any user can read.
+"""Marks a step's processes with a number that they all inherit and that any user can read.
 
-A daemon can leave its session, close its files and clear its environment, and another user may not
-read that environment anyway. But it keeps its resource limits, which /proc shows to all. The mark
-is the soft limit on file locks, which Linux has ignored since 2.4.25. Its upper half names a step,
-and its lower half a step of a run inside that step.
+A daemon can leave its session, close its files and clear its environment. But it keeps its resource
+limits, which /proc shows to all users. The mark is stored in the soft limit on file locks, which
+Linux has ignored since 2.4.25. The upper bits identify a step. If that step starts a nested run,
+the lower bits identify a step of the nested run.
 """
 
 import contextlib
@@ -30,8 +30,8 @@ def new_mark() -> int:
 
 
 @contextlib.contextmanager
-def passing_on(mark: int | None) -> Iterator[None]:
-    """Let the child that is started within inherit the mark, where the hard limit allows."""
+def inheriting_mark(mark: int | None) -> Iterator[None]:
+    """Make a child started in this block inherit the mark, if the hard limit allows it."""
     with _spawning:
         before = resource.getrlimit(_LOCKS)
         if not mark or 0 <= before[1] < mark:
@@ -44,8 +44,8 @@ def passing_on(mark: int | None) -> Iterator[None]:
             resource.setrlimit(_LOCKS, before)
 
 
-def bears(limits: bytes, mark: int) -> bool:
-    """Tell whether a process with this /proc/PID/limits has the mark, or one from inside it."""
+def has_mark(limits: bytes, mark: int) -> bool:
+    """Return True if this /proc/PID/limits text has the mark, or that of a nested step."""
     found = int(match[1]) if (match := _LIMIT.search(limits)) else 0
     return _is_mark(mark) and mark in (found, found & ~_LOWER)
 

@@ -1,4 +1,4 @@
-"""Finding the processes of a step, wherever they have gone. Reads Linux's /proc."""
+"""Finds all the processes of a step, including detached ones, by reading Linux's /proc."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ import psutil
 
 from cwl_cuda.base import marks
 
-_LOOKS = 3
+_SCANS = 3
 _HOST_NAMESPACE = 0xEFFFFFFC  # the kernel's fixed number for the first namespace of process ids
 _KERNEL_THREAD = 0x200000  # among a process's flags
-_FEW = 200  # ids, which are quicker to try than all processes are to list
+_FEW_PIDS = 200  # up to this many pids, trying each is faster than listing all processes
 _LINE = 4096  # bytes, within which a file of one line is read in one call
 
 
@@ -32,18 +32,18 @@ class _Stat(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """The signs by which a step's processes are known.
+    """The attributes that identify a step's processes.
 
-    No single sign is enough. A container's processes are children of the engine, a daemon leaves
-    its session, and `sudo` resets the mark.
+    No single attribute is enough. A container's processes are children of the engine, a daemon
+    leaves its session, and `sudo` resets the mark.
     """
 
     leader: int | None = None  # the first process, and the id of its session if it has one
-    born: int = 0  # when the leader started, in clock ticks; tells a reused id
+    born: int = 0  # the leader's start time in clock ticks, to detect a reused pid
     marker: str | None = None  # NAME=value in the environment of this step alone
     container: str | None = None  # the container's id, which its cgroup carries
     mark: int | None = None  # see `marks`
-    runner: int | None = None  # its other children are not the step's, whatever they inherited
+    runner: int | None = None  # the runner's pid; its other children never belong to this step
 
     @classmethod
     def of(cls, leader: int, marker: str | None, mark: int | None = None) -> Trace:
@@ -58,9 +58,9 @@ class Trace:
         return stat is not None and not stat.dead and stat.born == self.born
 
     def members(self, listing: Callable[[], Iterable[int]] | None = None) -> set[int]:
-        """Return the step's living processes, out of those listed; by default out of all."""
+        """Return the step's live processes. `listing` gives the pids to check (default: all)."""
         seen = {os.getpid()}
-        for _ in range(_LOOKS):  # one that forks and ends as we look leaves a child to look for
+        for _ in range(_SCANS):  # a process may fork and exit during a scan, so scan again
             pids = set((listing or psutil.pids)()) - seen
             seen |= pids
             if not pids:
@@ -84,7 +84,7 @@ class Trace:
         return _with_descendants(found, stats)
 
     def _marks(self, pid: int) -> bool:
-        if self.mark and marks.bears(_read(f"{pid}/limits"), self.mark):
+        if self.mark and marks.has_mark(_read(f"{pid}/limits"), self.mark):
             return True
         if self.marker and self.marker in _variables(pid):
             return True
@@ -98,9 +98,9 @@ def _with_descendants(pids: set[int], stats: dict[int, _Stat]) -> set[int]:
 
 
 def pids_since(pid: int) -> Iterable[int]:
-    """Return at least the ids handed out since this one, which must be only seconds old."""
+    """Return a superset of the pids created after `pid`, which must be only seconds old."""
     newest = int((_read("loadavg", _LINE).split() or [b"0"])[-1])
-    return range(pid + 1, newest + 1) if 0 <= newest - pid < _FEW else psutil.pids()
+    return range(pid + 1, newest + 1) if 0 <= newest - pid < _FEW_PIDS else psutil.pids()
 
 
 def is_alive(pid: int) -> bool:
@@ -139,7 +139,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def oom_kills(*, recent: bool = False) -> int:
-    """Return how many processes the kernel has killed for memory; if `recent`, to the second."""
+    """Return the kernel's count of OOM kills. With `recent`, it may be up to a second old."""
     if recent:
         return _oom_kills_in(int(time.monotonic()))
     return int((_read("vmstat").partition(b"\noom_kill ")[2].split(None, 1) or [b"0"])[0])

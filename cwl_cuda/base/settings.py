@@ -1,4 +1,7 @@
-"""The options. Each has one name: --gpu-policy, CWL_CUDA_GPU_POLICY, `gpu-policy:`."""
+"""The options.
+
+Each can be set in three ways: --gpu-policy, CWL_CUDA_GPU_POLICY, or `gpu-policy:` in a site file.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ from cwl_cuda.base.step_changes import StepChange, for_step, parse_changes
 
 T = TypeVar("T")
 
-ADDED_UP = ("engine_args", "sbatch")  # from every site file, variable and option, in that order
+# joined from the site files, the environment and the command line
+ADDED_UP = ("engine_args", "sbatch")
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class Settings:
         "FRACTION",
         "A GPU counts as taken once outside processes hold more than this part of its memory.",
     )
-    # These two have no default here, since giving either also repeats steps that ask for no GPU.
+    # These two default to None, because setting either one also enables retries for CPU steps.
     retries: int | None = _option(
         None, values.whole(), "N", "Further attempts for each step; 0 repeats nothing. Default: 2."
     )
@@ -148,7 +152,7 @@ class Settings:
     overrides: tuple[GpuOverride, ...] = field(default=(), repr=False)
     step_changes: tuple[StepChange, ...] = field(default=(), repr=False)  # before `for_step`
     max_gpus_per_user: int | None = field(default=None, repr=False)
-    # The options that were left to the site files, which a Slurm node reads for itself.
+    # The options that the user did not set. A Slurm node takes them from its own site files.
     unset: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
@@ -163,31 +167,31 @@ class Settings:
 
     @classmethod
     def load(cls, **options: object) -> Settings:
-        """Return these options, over the environment's, over the site files'."""
+        """Return the settings. `options` override the environment, which overrides site files."""
         environment = {name: os.environ.get(variable(name)) or None for name in OPTIONS}
         from_environment = _parse_all(environment, variable)
         inherited = parse_changes(from_environment.pop("for_step", ""))
-        given = _over(_parse_all(options, lambda name: f"--{spelled(name)}"), from_environment)
+        given = _merge(_parse_all(options, lambda name: f"--{spelled(name)}"), from_environment)
         parsers = {spelled(name): o.parse for name, o in OPTIONS.items() if name != "gpu_config"}
         defaults: dict[str, Any] = {}
         overrides: tuple[GpuOverride, ...] = ()
         changes: tuple[StepChange, ...] = ()
         for path in site_files(given.get("gpu_config")):
             site = read_site_file(path, parsers)
-            defaults = _over(site.options, defaults)
+            defaults = _merge(site.options, defaults)
             overrides += site.overrides
-            named = path == given.get("gpu_config")  # the usual files serve many workflows
+            named = path == given.get("gpu_config")  # the default files serve many workflows
             changes += tuple(replace(c, source=path if named else None) for c in site.step_changes)
         unset = frozenset(OPTIONS.keys() - given.keys())
         return cls(
-            **_over(given, defaults),
+            **_merge(given, defaults),
             overrides=overrides,
             step_changes=changes + inherited,
             unset=unset,
         )
 
     def gpu_cap(self) -> tuple[int, str] | None:
-        """Return the most GPUs that one step can have, and the name of what says so."""
+        """Return the most GPUs that one step can have, and the setting that imposes the limit."""
         caps = (
             (self.max_gpus, "--max-gpus"),
             (self.max_gpus_per_user, f"{USER_CAP} in {SYSTEM_FILE}"),
@@ -227,10 +231,11 @@ def _parse_all(raw: dict[str, Any], place: Callable[[str], str]) -> dict[str, An
     return parsed
 
 
-def _over(upper: dict[str, Any], lower: dict[str, Any]) -> dict[str, Any]:
-    """Merge two layers of options, of which the upper one wins.
+def _merge(upper: dict[str, Any], lower: dict[str, Any]) -> dict[str, Any]:
+    """Merge two sets of options. Those in `upper` win.
 
-    `machine` and `simulate` answer one question, so either hides both. Arguments add up.
+    `machine` and `simulate` are alternatives, so either one in `upper` removes both from `lower`.
+    The options in `ADDED_UP` are concatenated.
     """
     if "machine" in upper or "simulate" in upper:
         lower = {

@@ -1,4 +1,4 @@
-"""The site file: option defaults, and corrections to what is discovered."""
+"""Reads site files, which hold option defaults and corrections to the discovered hardware."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -43,7 +43,7 @@ class SiteFile:
 
 
 def site_files(named: str | None) -> list[str]:
-    """Return the site files that apply, weakest first."""
+    """Return the site files that apply. Later ones override earlier ones."""
     usual = (SYSTEM_FILE, os.path.join(platformdirs.user_config_dir("cwl-cuda"), "config.yml"))
     return [path for path in usual if os.path.exists(path)] + ([named] if named else [])
 

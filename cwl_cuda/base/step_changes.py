@@ -1,4 +1,4 @@
-"""Changes to someone else's steps: --for-step, and `steps:` in the site file."""
+"""Per-step overrides that need no edit to the workflow: --for-step, and a site file's `steps:`."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -34,7 +34,7 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "engine-args": words.engine_args,
     "sbatch": words.sbatch_options,
 }
-_FIELDS = {  # the names that documents and other programs have for them
+_FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" hints
     "vramMin": "vram",
     "cudaVram": "vram",
     "coresMin": "cores",
@@ -48,7 +48,7 @@ _FIELDS = {  # the names that documents and other programs have for them
 }
 ARGUMENT_KEYS = ("engine-args", "sbatch")
 _QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
-# A comma ends a value, but within another program's words only if one of our keys follows it.
+# A comma ends a value. In engine-args and sbatch, it does so only if one of our keys follows it.
 _PAIR = re.compile(
     rf"\s*(engine-args|sbatch)\s*=(.*?)(?:,(?=\s*(?:{'|'.join(KEYS)})=)|$)|([^,]+)(?:,|$)"
 )
@@ -56,14 +56,14 @@ _PAIR = re.compile(
 
 @dataclass(frozen=True)
 class StepChange:
-    """What is to be different for the steps whose names match."""
+    """The overrides for the steps whose names match `glob`."""
 
     glob: str
     written: tuple[tuple[str, str], ...]  # each key, and its checked text
     source: str | None = None  # the file to name in a warning, if the glob matches no step
 
     def matches(self, name: str) -> bool:
-        """Tell whether it is for the step with this name in `plan`."""
+        """Return True if the change applies to this step, named as `cwl-cuda plan` shows it."""
         name, glob = (normalize("NFC", unquote(text)) for text in (name, self.glob))
         return name == glob or fnmatchcase(name, glob)
 
@@ -112,7 +112,7 @@ def _parse_change(line: str) -> StepChange:
 
 
 def _refuse_swallowed_key(value: str) -> None:
-    """Refuse `sbatch=--qos=x,gpu=2`, in which a mistyped key would pass for part of the value."""
+    """Reject `sbatch=--qos=x,gpu=2`, where a mistyped key would become part of the value."""
     for word in re.findall(r",\s*([A-Za-z_-]+)=", re.sub(_QUOTED, "", value)):
         near = word != "mode" and (_FIELDS.get(word) or nearest(word, KEYS))  # a mount has a mode
         if near:
@@ -131,5 +131,5 @@ def combine(changes: Iterable[StepChange]) -> dict[str, str]:
 
 
 def read_values(written: Mapping[str, str]) -> dict[str, Any]:
-    """Return the values of checked texts."""
+    """Parse the text of each key, which has already been validated."""
     return {key: KEYS[key](text) for key, text in written.items()}

@@ -129,9 +129,9 @@ _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 
 
 def seconds(text: str, *, slurm: bool = False) -> float:
-    """Read a length of time: 90, 90m, 1h30m, 2 hours, or 2:00:00 and 1-00:00:00 as Slurm has them.
+    """Read a length of time: 90, 90m, 1h30m, 2 hours, or Slurm's 2:00:00 and 1-00:00:00.
 
-    A bare number is seconds. In Slurm's own files it is minutes, and 2:30 is minutes and seconds.
+    A bare number is seconds. With `slurm` it is minutes, and 2:30 is minutes and seconds.
     """
     clock = _CLOCK.fullmatch(text.strip())
     if clock and (slurm or ":" in text):

@@ -1,10 +1,10 @@
-"""Options whose values are words for another program's command line."""
+"""Options whose values are arguments for another program: --engine-args and --sbatch."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
-WORD_OPTIONS = ("--engine-args", "--sbatch")
+ARGUMENT_OPTIONS = ("--engine-args", "--sbatch")
 _GRANT_FLAGS = ("--gpus", "--cpuset-cpus", "--cpuset-mems", "--privileged", "--no-nv")
 _TRACKING_FLAGS = ("--name", "--cidfile", "--detach", "-d")
 _MOUNT_FLAGS = ("-v", "--volume", "-B", "--bind")
@@ -16,12 +16,12 @@ _GRANT_VALUE = re.compile(
 
 
 def attach_words(argv: list[str]) -> list[str]:
-    """Join such options to their values, which argparse would take for options themselves."""
+    """Rewrite `--sbatch VALUE` as `--sbatch=VALUE`, or argparse would read VALUE as an option."""
 
     def joined() -> Iterator[str]:
         words = iter(argv)
         for word in words:
-            value = next(words, None) if word in WORD_OPTIONS else None
+            value = next(words, None) if word in ARGUMENT_OPTIONS else None
             yield word if value is None else f"{word}={value}"
 
     return list(joined())
@@ -31,7 +31,7 @@ def split_words(text: str) -> list[str]:
     """Split as a shell would, with nothing expanded."""
     words = shlex.shlex(text, posix=True)
     words.whitespace_split, words.commenters = True, ""
-    words.whitespace += "\N{NO-BREAK SPACE}"  # as in words pasted from a site's web page
+    words.whitespace += "\N{NO-BREAK SPACE}"  # common in text pasted from a web page
     try:
         return list(words)
     except ValueError as error:
@@ -39,7 +39,7 @@ def split_words(text: str) -> list[str]:
 
 
 def engine_args(text: str) -> str:
-    """Check words for a container engine."""
+    """Reject container engine arguments that would change the grant or hide the container."""
     for word in split_words(text):
         flag, _, value = word.partition("=") if word.startswith("--") else (word, "", word)
         if flag in _GRANT_FLAGS or _GRANT_VALUE.search(value):
@@ -53,7 +53,10 @@ def engine_args(text: str) -> str:
 
 
 def without_replaced_mounts(words: list[str]) -> list[str]:
-    """Drop each mount whose target a later one has too. Docker would refuse the pair."""
+    """Drop each mount that a later mount with the same target replaces.
+
+    Docker rejects duplicates.
+    """
     groups: list[list[str]] = []
     for word in words:
         if groups and groups[-1] in ([flag] for flag in _MOUNT_FLAGS):
@@ -66,7 +69,8 @@ def without_replaced_mounts(words: list[str]) -> list[str]:
     return [word for n in kept for word in groups[n]]
 
 
-# Each with the fewest letters that sbatch takes for it, and its short form.
+# The sbatch options that would break job tracking, each with its shortest abbreviation and its
+# one-letter form.
 _OWN_SBATCH = {
     "--array": ("--ar", "-a"),
     "--wrap": ("--wr", None),
@@ -85,7 +89,7 @@ _OWN_SBATCH = {
 
 
 def sbatch_options(text: str) -> str:
-    """Check more options for sbatch."""
+    """Validate the user's extra options for sbatch."""
     words = split_words(text)
     for before, word in zip(["", *words], words, strict=False):
         flag = word.partition("=")[0] if word.startswith("--") else word[:2]

@@ -1,6 +1,6 @@
-"""YAML and JSON as a tree of text that remembers its lines.
+"""Parses YAML and JSON into a tree of strings with line numbers.
 
-Scalars stay text until a parser is chosen for them, so that an unquoted 12.10 is not 12.1.
+Scalars stay strings until the caller picks a parser, so an unquoted 12.10 does not become 12.1.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Node:
-    """One value, with the line and the key that it stands at."""
+    """One value, with its line number and its key."""
 
     value: str | list[Node] | dict[str, Node] | None
     source: str
@@ -37,7 +37,7 @@ class Node:
     size: int = 1
 
     def error(self, message: str) -> CwlCudaError:
-        """Return an error that points here."""
+        """Return an error that names this value's file, line and key."""
         return CwlCudaError(f"{self.where}: {self.key}{': ' if self.key else ''}{message}")
 
     @property
