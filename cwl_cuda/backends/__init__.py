@@ -1,1 +1,12 @@
-"""Where steps run."""
+"""Back ends, which decide when steps start and run their commands.
+
+A step's `Need` is what it requests, and its `Fit` is what the back end can offer. The runner calls
+`assess`, `enqueue`, `ready`, `run` and `release`, in that order. A `Grant` lists the GPUs that the
+step got, and an `Outcome` says how its command ended.
+
+- `base` defines `Backend` and these types. `queue` is its default queue.
+- `stop` tells all steps that the run is ending.
+- `local` runs steps on this host, and `slurm` runs them on a cluster.
+- `menu_fit` matches a need to an instance type.
+- `single` runs one command without a workflow.
+"""

@@ -1,4 +1,4 @@
-"""What a back end is. Plugins subclass Backend, or one of the built-in two."""
+"""The interface of a back end. Plugins subclass `Backend` or a built-in back end."""
 
 from __future__ import annotations
 
@@ -29,17 +29,17 @@ STOPPED = "it was stopped, because the run is ending"
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    """What a need can have here. Under an unmet hint, what it falls back to."""
+    """The resources that a back end can offer a step. For an unmet hint, this is the fallback."""
 
     cores: float = 1
     ram: int = 0
     count_min: int = 0
     count_max: int = 0
     problem: str | None = None  # why the need is not met in full
-    refused: bool = False  # and therefore cannot run
+    refused: bool = False  # the problem prevents the step from running
 
     def with_problem(self, problem: str | None, need: Need) -> Fit:
-        """Return it with a further reason, if there is one, why the GPU request is not met."""
+        """Return a copy that records why the GPU request is not met. An earlier refusal is kept."""
         if not problem or self.refused:
             return self
         return replace(self, problem=problem, refused=bool(need.gpu and need.gpu.required))
@@ -57,10 +57,10 @@ class Grant:
     host: str | None = None
     gpus: Sequence[GpuRecord] = ()
     shared: bool = False
-    ram_mib: int | None = None  # where a cluster decides that
+    ram_mib: int | None = None  # set if the cluster decides the amount
 
     def ended_at(self, moment: float, **ending: Any) -> Outcome:
-        """Return the outcome of a step that had this grant, and whose command gave no outcome."""
+        """Build the outcome of a step that had this grant but never reported a result."""
         facts: dict[str, Any] = {"host": self.host, "gpus": self.gpus, "shared": self.shared}
         return Outcome(started=self.since, ended=moment, ram_mib=self.ram_mib, **facts | ending)
 
@@ -72,19 +72,21 @@ class Step:
     name: str
     need: Need
     fit: Fit
-    gpu_count: int = 0  # settled by `ready`
+    gpu_count: int = 0  # set by `ready`
     refusal: str | None = None  # set by `ready` for a step that can no longer run
     # Where the output goes that the tool does not capture. See `log_descriptor`.
     log_out: IO[Any] | int | None = None
     log_err: IO[Any] | int | None = None
-    watcher: Callable[[bytes], None] | None = None  # is given that output too, from any thread
+    watcher: Callable[[bytes], None] | None = None  # also receives that output, in any thread
     attempt: int = 1
     tool: str | None = None  # its name in `plan`, which the steps of a scatter share
     workflow: str | None = None
     repeatable: bool = True  # whether it would be repeated after any failure
     rank: Rank = field(default_factory=Rank)  # the lowest goes first
-    shares_on_estimate: bool = False  # set by `ready`: running out of memory is then not its fault
-    avoid_gpus: frozenset[GpuRecord] = frozenset()  # where it has failed; only if others fit
+    # Set by `ready` if --steps-per-gpu auto made the step share a GPU. It is then not blamed for
+    # running out of memory.
+    shares_on_estimate: bool = False
+    avoid_gpus: frozenset[GpuRecord] = frozenset()  # it failed there; avoided if others fit
     avoid_hosts: frozenset[str] = frozenset()
     grant: Grant | None = None  # set by `ready`, where the back end knows the GPUs by then
 
@@ -104,19 +106,20 @@ class Outcome:
     shared: bool = False
     usage: Usage | None = None
     job_id: str | None = None
-    cause: str | None = None  # should the step fail: what the engine, cluster or driver blames
-    detail: str | None = None  # how that is known, in words
+    cause: str | None = None  # the failure cause, according to the engine, cluster or driver
+    detail: str | None = None  # the evidence for `cause`, as a message
     faulty: Sequence[str] = ()  # the UUIDs of those of its GPUs that report a fault
-    ram_mib: int | None = None  # what it was given, where that was not the step's to say
+    ram_mib: int | None = None  # the RAM that it got, if the cluster decided the amount
     cut_off: Sequence[str] = ()  # files that a leftover process was writing when it was ended
-    unasked_gpus: int = 0  # on how many a step without a request was seen
+    unasked_gpus: int = 0  # the number of GPUs that it used without requesting any
 
 
 class Backend(abc.ABC):
-    """Decides when steps start, and runs their commands. One serves one run.
+    """Decides when steps start, and runs their commands. Each run has its own instance.
 
-    `run` is called in a thread of its own for each step; all else in the run's main thread.
-    A subclass need only have `run`: the rest gives each step its minimum, in the order of ranks.
+    `run` is called in a separate thread for each step. All other methods are called in the main
+    thread. A subclass only has to implement `run`. By default, steps start in rank order and get
+    their minimum resources.
     """
 
     remote = False  # whether commands run on other hosts, which fetch their own Docker images
@@ -143,19 +146,19 @@ class Backend(abc.ABC):
         """Prepare to run steps that work in these folders, or raise CwlCudaError."""
 
     def assess(self, need: Need) -> Fit:
-        """Hold a need against all that the back end has, busy or not."""
+        """Return what the need could get if the back end were idle."""
         need, problem = within_caps(need, self.settings)
         count = need.gpu.count_min if need.gpu else 0
         fit = Fit(cores=need.cores_min, ram=need.ram_min, count_min=count, count_max=count)
         return fit.with_problem(problem, need)
 
     def obtainable(self, step: Step) -> int:
-        """Return the GPUs that the step would get now, to look for it in the cache."""
+        """Return the number of GPUs that the step would get now, for the cache lookup."""
         return step.fit.count_max
 
     def enqueue(self, step: Step) -> None:
         """Queue a step whose fit is not refused."""
-        # RAM counts to within a factor of two, so that steps which all differ make few lines.
+        # RAM is rounded to a power of two, so that steps of similar size share a waiting line.
         size = (math.ceil(step.fit.cores), step.fit.ram.bit_length(), step.need.ram_declared)
         shape = (size, step.fit.count_min, step.fit.count_max, step.avoid_hosts, step.avoid_gpus)
         self._queue.add(step, step.rank, shape, wants_gpus=step.fit.count_max > 0)
@@ -170,7 +173,7 @@ class Backend(abc.ABC):
         return started
 
     def _try_to_start(self, step: Step) -> Shortage | None:
-        """Settle the step's number of GPUs and find room for it, or return what it lacks."""
+        """Choose the step's GPU count and reserve resources, or return what is lacking."""
         step.gpu_count = self._count_for(step)
         if self._running:  # a step that is alone may exceed the caps, or it would never start
             steps = (step, *self._running)
@@ -189,7 +192,7 @@ class Backend(abc.ABC):
         return max(min(most, max(step.need.gpu.count_min, 1)), most // rivals)
 
     def _reserve(self, step: Step) -> bool:
-        """Book a place for a step, in a back end that keeps track of places."""
+        """Reserve resources for the step, if this back end tracks any. Return True on success."""
         return True
 
     @abc.abstractmethod
@@ -201,18 +204,21 @@ class Backend(abc.ABC):
         self._running.discard(step)
 
     def learn(self, step: Step, outcome: Outcome, cause: str | None) -> None:  # noqa: B027
-        """Take note of how a step went, before it is released. `cause` is None for a success."""
+        """Record a step's result, before it is released. `cause` is None for a success."""
 
     def sharing(self) -> list[SharingRecord]:
         """Return what --steps-per-gpu auto has decided."""
         return []
 
     def drain(self) -> None:
-        """Start nothing more. Commands that have begun run on, and `run` stops the others."""
+        """Start no more steps.
+
+        Running commands continue, and `run` cancels those not yet started.
+        """
         self.draining = True
 
     def gpu_memory(self, step: Step, outcome: Outcome) -> tuple[int | None, int | None]:
-        """Return the MiB of the smallest GPU that a step had, and of the largest there is."""
+        """Return the MiB of the step's smallest GPU, and of the largest GPU available."""
         had = filter(None, (gpu.memory_mib for gpu in outcome.gpus))
         pool = filter(None, (gpu.memory_mib for gpu in self.gpus()))
         return min(had, default=None), max(pool, default=None)
@@ -222,7 +228,7 @@ class Backend(abc.ABC):
         return False
 
     def hold_back(self, gpus: Collection[GpuRecord]) -> None:  # noqa: B027
-        """Keep steps off these GPUs, and no others, from now on, unless no other GPU fits."""
+        """Replace the set of GPUs that steps avoid. A step still gets them if no other GPU fits."""
 
     def gpus(self) -> list[GpuRecord]:
         """Return the GPUs that the run could have used, where they are known."""
@@ -259,7 +265,10 @@ def _null_device() -> int:
 
 
 def within_caps(need: Need, settings: Settings) -> tuple[Need, str | None]:
-    """Return the need cut down to --max-gpus and the host's cap, and why if that is below Min."""
+    """Limit the need to --max-gpus and the per-user cap.
+
+    Also return a message if that leaves fewer GPUs than the step's minimum.
+    """
     most, name = settings.gpu_cap() or (0, "")
     if not (most and (request := need.gpu) and request.count_max > most):
         return need, None
@@ -271,7 +280,7 @@ def within_caps(need: Need, settings: Settings) -> tuple[Need, str | None]:
 
 
 def use_once(not_run: set[Step], step: Step) -> None:
-    """Take a step out of those that are ready and have not run. Its lease ends with one command."""
+    """Remove the step from `not_run`, or raise an error. A grant is valid for one command."""
     if step not in not_run:
         raise CwlCudaError(
             f"step {step.name} has run already, or `ready` has not returned it, so it holds no "
@@ -286,6 +295,6 @@ def load_backend(settings: Settings, *, parallel: bool, max_cores: int) -> Backe
     if not (isinstance(kind, type) and issubclass(kind, Backend)) or kind.__abstractmethods__:
         raise CwlCudaError(
             f"the back end {settings.backend!r} is not a subclass of cwl_cuda.Backend with a "
-            "`run` method. Mend the plugin, or choose another with --backend."
+            "`run` method. Fix the plugin, or choose another with --backend."
         )
     return kind(settings, parallel=parallel, max_cores=max_cores)

@@ -1,4 +1,4 @@
-"""Holding a need against a menu of instance types."""
+"""Matches a step's need against a menu, which is a list of instance types with prices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,10 @@ from cwl_cuda.request.model import Need
 def fit_menu(
     menu: Sequence[InstanceType], need: Need, settings: Settings
 ) -> tuple[Fit, InstanceType | None]:
-    """Return the fit, and the cheapest type for the step's Min; for a hint, for what there is."""
+    """Return the fit, and the cheapest instance type that meets the step's minimum.
+
+    If no type meets a GPU hint, the hint falls back to fewer GPUs.
+    """
     need, capped = within_caps(need, settings)
     fit, kind = _fit_menu(menu, need, settings)
     return fit.with_problem(capped, need), kind

@@ -16,7 +16,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Stop:
-    """An event that a signal handler may set, and that can be waited for beside a process."""
+    """An event that a signal handler can set, and that can be awaited along with descriptors."""
 
     def __init__(self) -> None:
         self.error: BaseException | None = None  # see `fail`
@@ -31,7 +31,7 @@ class Stop:
                 os.write(self._fds[1], b"!")
 
     def fail(self, error: BaseException) -> None:
-        """End the run, because a thread that it cannot do without has raised this error."""
+        """End the run, because an essential thread has raised this error."""
         self.error = self.error or error
         self.set()
 
@@ -40,7 +40,10 @@ class Stop:
         return self._is_set
 
     def wait(self, seconds: float, *also: int | None) -> bool:
-        """Sleep until it is set, one of `also` is readable, or the time is up. Tell if it is."""
+        """Sleep until the event is set, one of `also` is readable, or the time is up.
+
+        Return True if the event is set.
+        """
         if not self._is_set:
             poller = select.poll()
             for fd in self._fds[:1] + [fd for fd in also if fd is not None]:
@@ -80,7 +83,7 @@ def on_signals(handler: Callable[[int], None], signals: Iterable[int] = SIGNALS)
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Let a signal that ends a run take its effect only after the block."""
+    """Delay the signals that end a run until the end of the block."""
     caught: list[int] = []
     with on_signals(caught.append):
         yield

@@ -1,4 +1,4 @@
-"""When steps start on this host: their claims, and what becomes of those that wait in vain."""
+"""Decides when steps start on this host, and handles those that cannot get their GPUs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from cwl_cuda.scheduling.lines import QueuedStep, WaitingLine, line_key
 from cwl_cuda.scheduling.scheduler import Scheduler
 from cwl_cuda.usage.cuda import require_own_memory
 
-_WORTH_SAYING = 0.2  # seconds of waiting
+_LOG_WAIT_AFTER = 0.2  # a wait is logged after this many seconds
 
 
 class Admission:
@@ -61,12 +61,13 @@ class Admission:
         self._claims: dict[Need, tuple[Fit, Claim]] = {}
         self._held_since: dict[WaitingLine[Step], float] = {}
         self._announced: set[WaitingLine[Step]] = set()
-        if LEASE_VARIABLE in os.environ:  # even steps that ask for no GPU get that lease's
+        # in a nested run, even CPU steps get the outer lease's GPUs
+        if LEASE_VARIABLE in os.environ:
             self._open()
 
     @property
     def machine(self) -> Machine:
-        """The machine, as far as it has been looked at."""
+        """The machine. It has no GPUs until the hardware has been read."""
         return self.scheduler.machine
 
     def assess(self, need: Need) -> tuple[Fit, Claim]:
@@ -219,7 +220,7 @@ class Admission:
         patience = self._settings.gpu_wait
         for line, since in self._held_since.items():
             gives_up = patience is not None and now - since >= patience
-            if gives_up or (line not in self._announced and now - since >= _WORTH_SAYING):
+            if gives_up or (line not in self._announced and now - since >= _LOG_WAIT_AFTER):
                 who = "; ".join(broker.obstacles(line))
                 if gives_up:
                     yield from self._give_up(line, who)
@@ -229,7 +230,7 @@ class Admission:
                     logger.info("[job %s] waits for %s: %s", name, wanted, who)
 
     def _suggest_options(self, queueing: list[Claim]) -> None:
-        """Say once what would help the steps that wait for this run's own GPUs."""
+        """Suggest, once, options that help steps waiting for GPUs that this run holds."""
         for claim in queueing:
             if (
                 claim.count_max == 1
@@ -270,7 +271,7 @@ class Admission:
 def _budget_of(simulated: Machine | None, max_cores: int, steps_per_gpu: int) -> Budget:
     """Return the budget of this host, or of a simulated machine."""
     memory = psutil.virtual_memory()
-    # No description gives a machine's RAM, and its steps really run here.
+    # Machine files do not give the RAM, and simulated steps really run here, so use this host's.
     ram, limit = memory.available // MIB, math.inf if simulated else memory.total // MIB
     if max_cores > 0:
         return Budget(max_cores, ram, "--parallel-max allows", limit)

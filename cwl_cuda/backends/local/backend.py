@@ -54,7 +54,7 @@ class LocalBackend(Backend):
         self._sharing = AutoSharing(self._admission.scheduler)
         self._entries: dict[Step, tuple[QueuedStep[Step], Handle | None]] = {}
         self._not_run: set[Step] = set()
-        self._unmeasured: dict[Step, Outcome] = {}  # of the steps that have left their GPUs
+        self._unmeasured: dict[Step, Outcome] = {}  # finished steps not yet given to `_sharing`
         self._sampler: Sampler | None = None
         self._history: LeaseHistory | None = None
         self._lookout = Lookout()
@@ -63,11 +63,11 @@ class LocalBackend(Backend):
         self._process = functools.partial(StepProcess, leaders={}, attached=self._attached)
 
     def assess(self, need: Need) -> Fit:
-        """Hold a need against this host."""
+        """Return what the need could get if this host were idle."""
         return self._admission.assess(need)[0]
 
     def obtainable(self, step: Step) -> int:
-        """Return the GPUs that the step would get, were this run's own all free."""
+        """Return the number of GPUs that the step would get if this run held none."""
         broker = self._admission.broker
         if not broker or step.fit.count_min == step.fit.count_max:
             return step.fit.count_max
@@ -79,7 +79,7 @@ class LocalBackend(Backend):
         self._admission.add(step)
 
     def ready(self) -> list[Step]:
-        """Return the steps that have their GPUs, cores and RAM, and those that never will."""
+        """Return the steps that can start now, and those that have been refused."""
         self._free_gpus()
         started, refused = self._admission.start()
         broker, monitor = self._admission.broker, self._admission.monitor
@@ -100,9 +100,9 @@ class LocalBackend(Backend):
         return refused + [entry.item for entry in started]
 
     def _free_gpus(self) -> None:
-        """Take back the GPUs of steps that are only collecting their outputs.
+        """Release the GPUs of steps that are only collecting their outputs.
 
-        What they used counts at once, since it decides how the next steps sit on those GPUs.
+        Their usage is recorded now, because it decides how many of the next steps share those GPUs.
         """
         for entry in self._admission.broker.release_ended() if self._admission.broker else ():
             outcome = self._unmeasured.get(entry.item)
@@ -153,7 +153,7 @@ class LocalBackend(Backend):
         return replace(outcome, host=self._host, unasked_gpus=len(seen))
 
     def _outer_binding(self, command: Command) -> Binding | None:
-        """Return the binding to the lease that this run is under, for a step that asks for none."""
+        """In a nested run, bind a step without a GPU request to the GPUs of the outer lease."""
         lease_id, uuids = os.environ.get(LEASE_VARIABLE), os.environ.get("CWL_CUDA_DEVICES")
         if not (lease_id and uuids):
             return None
@@ -206,10 +206,11 @@ class LocalBackend(Backend):
             outcome = _with_faults(outcome, monitor.faults(binding.own))
         if self.settings.scrub_gpus and not machine.simulated:
             self._scrub(step, binding.own, lease, grant.shared)
-        # An engine's client can fail while its container runs on, and `exec` ends no daemon.
+        # Keep the lease if processes remain. A container can outlive its failed client, and
+        # `cwl-cuda exec` leaves daemons running.
         suspect = self._attached or outcome.failure or outcome.exit_code
         keep = bool(suspect and process.trace.members())
-        ended = time.time()  # the times are the lease's, which staging and scrubbing are part of
+        ended = time.time()  # the lease's end, so that staging and scrubbing are counted
         gpu_seconds = round((ended - (grant.since)) * len(indices), 3)
         self._unmeasured[step] = outcome = replace(
             outcome,
@@ -236,7 +237,7 @@ class LocalBackend(Backend):
                 logger.warning("[job %s] its GPU was not scrubbed: %s", step.name, error)
 
     def learn(self, step: Step, outcome: Outcome, cause: str | None) -> None:
-        """Let the history have the verdict, and --steps-per-gpu auto go by what the step used."""
+        """Pass the step's result to the lease history and to --steps-per-gpu auto."""
         if self._history:
             self._history.note_end(step, outcome, cause is not None)
         if step in self._unmeasured or cause:
@@ -244,7 +245,7 @@ class LocalBackend(Backend):
 
     def _measure(self, step: Step, outcome: Outcome, cause: str | None) -> None:
         entry = self._entries[step][0]
-        # A step that is repeated alone does not share, but it shows how hungry the tool can be.
+        # A step that is retried alone does not share, but it shows how much the tool can use.
         measured = entry.claim.tool or (step.attempt > 1 and self._sharing.knows(step.tool))
         if measured and step.tool and len(outcome.gpus) == 1:
             self._sharing.learn(step.tool, outcome, entry.company, cause)
@@ -314,5 +315,5 @@ class LocalBackend(Backend):
 def _with_faults(outcome: Outcome, faults: dict[str, str]) -> Outcome:
     if not faults:
         return outcome
-    detail = "; ".join(f"{uuid}: {words}" for uuid, words in faults.items())
+    detail = "; ".join(f"{uuid}: {fault}" for uuid, fault in faults.items())
     return replace(outcome, cause=GPU_FAULT, detail=detail, faulty=list(faults))

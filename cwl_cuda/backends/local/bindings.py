@@ -46,7 +46,7 @@ class Binder:
         return self._stop.result_of(self._facts[engine]) or EngineFacts(engine=engine)
 
     def can_pin(self, engine: str) -> bool:
-        """Tell whether the engine can bind to CPUs, and say once why not."""
+        """Return True if the engine can bind to CPUs. If it cannot, log the reason once."""
         if reason := engine in DETACHED and self.facts(engine).cannot_pin:
             self._once.say(f"Containers run unpinned: {reason}")
         return not reason
@@ -105,13 +105,13 @@ class Binder:
 
 
 def _peers(machine: Machine, indices: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the pool's other GPUs. A MIG instance has no peers, and is none."""
+    """Return the pool's other GPUs. MIG instances neither have peers nor count as peers."""
     whole = [index for index in machine.pool if machine.gpus[index].parent is None]
     return tuple(index for index in whole if index not in indices) if indices[0] in whole else ()
 
 
 def _write_icd(command: Command) -> str | None:
-    """Write it into the step's temporary folder, which the engine is known to reach."""
+    """Write the OpenCL ICD file to the step's temporary folder, which the engine can read."""
     if command.engine == "none":
         return None
     path = Path(command.tmpdir or command.cwd, ".nvidia.icd")

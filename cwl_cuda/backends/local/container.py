@@ -24,7 +24,7 @@ class Container:
         self._remove = "--rm" in command.engine_argv
         cidfiles = (arg for arg in command.engine_argv if arg.startswith("--cidfile="))
         self._cidfile = next(cidfiles, "").partition("=")[2]
-        self._settled = False  # whether it is too late, or of no use, to end it again
+        self._settled = False  # True if calling `end` again would not help
         self._roots: set[int] = set()
 
     def id(self) -> str | None:
@@ -41,7 +41,7 @@ class Container:
         return sum(map(resident_bytes, self._roots))
 
     def ran_out_of_memory(self, since: float) -> bool:
-        """Tell whether Docker says so. Its events outlast the container; Podman's have no such."""
+        """Return True if Docker logged an OOM event for the container. Podman has no such event."""
         if self._podman:
             return False
         span = (f"--since={since - 1:.3f}", f"--until={time.time():.3f}")

@@ -19,7 +19,7 @@ _DELEGATE = "Have systemd delegate it (Delegate=cpuset for user@.service, on cgr
 
 
 def ask(*argv: str) -> str:
-    """Return what a quick command prints."""
+    """Run a short command and return its output."""
     try:
         done = subprocess.run(
             argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=20
@@ -47,7 +47,7 @@ def engine_info(engine: str) -> dict[str, Any]:
 class EngineFacts:
     """How to give a container its GPUs and CPUs here."""
 
-    engine: str  # what the command really is
+    engine: str  # the real engine: `docker` may be Podman
     devices: str = "gpus"  # by --gpus, "cdi" or NVIDIA's "runtime"
     cdi_names: frozenset[str] = frozenset()
     filters: bool = True  # whether a container sees only the GPUs that it is given
@@ -55,7 +55,7 @@ class EngineFacts:
 
 
 def examine_engine(engine: str) -> EngineFacts:
-    """Ask Docker or Podman. If it does not answer, the step itself will say what is wrong."""
+    """Ask Docker or Podman what it supports. If that fails, the step will report the error."""
     try:
         info = engine_info(engine)
     except CwlCudaError:
@@ -89,7 +89,7 @@ def _names_one_gpu(name: str) -> bool:
 
 
 def why_cannot_pin(engine: str, info: dict[str, Any]) -> str | None:
-    """Say why the engine cannot bind a container to this host's CPUs, if so."""
+    """Return why the engine cannot bind a container to this host's CPUs, or None if it can."""
     try:
         if engine == "docker" and "host" not in info and (address := _remote_docker()):
             return (

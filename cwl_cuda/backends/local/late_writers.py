@@ -19,12 +19,12 @@ LONGEST_WAIT = 300.0  # seconds
 _TO_OPEN = 1.5  # seconds for a process to open a file. A loop may open it anew for each line.
 _IDLE = 5.0  # seconds without activity, after which a writer is taken for a daemon
 _IDLE_FILTER = 30.0  # the same for a writer that reads a pipe, which is seldom a daemon
-_MOST_WATCHED = 1000  # files of the folder
-_BUSY = 0.05  # of a core. A loop around `sleep` uses less.
+_MOST_WATCHED = 1000  # the most files to watch in the step's folder
+_BUSY = 0.05  # the fraction of a core that counts as busy; a loop around `sleep` uses less
 
 
 class LateWriters:
-    """Watches what a step has left behind. Call `are_active` a few times a second."""
+    """Watches a step's leftover processes. Call `are_active` a few times a second."""
 
     def __init__(self, find_processes: Callable[[], set[int]], folder: str) -> None:
         self.files: set[str] = set()  # those that are open for writing, or have just changed
@@ -70,7 +70,7 @@ class LateWriters:
         return [path for path in written if Path(path).is_relative_to(self._folder)]
 
     def _are_busy(self, processes: list[psutil.Process], now: float) -> bool:
-        """Tell, once a second, whether they compute or wait for a disk while a file is open."""
+        """Return True if a file is open and the processes use CPU or disk. Checks once a second."""
         if not self.files or now - self._second_began < 1:
             return False
         before, self._cpu_seconds, self._second_began = self._cpu_seconds, {}, now

@@ -35,7 +35,7 @@ class LeaseHistory:
         self._history.keep_alive(self._open[step])
 
     def note_end(self, step: Step, outcome: Outcome, failed: bool) -> None:
-        """Note how the lease ended. A later verdict replaces an earlier one."""
+        """Record how the lease ended. A later call replaces the result of an earlier one."""
         if (lease := self._open.get(step)) and outcome.gpus:
             joules = outcome.usage and outcome.usage.energy_joules
             lease |= {"ended": outcome.ended, "failed": failed, "joules": joules}

@@ -21,7 +21,7 @@ from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.background import in_background
 from cwl_cuda.base.causes import HOST_MEMORY, TIME_LIMIT
 from cwl_cuda.base.log import logger
-from cwl_cuda.base.marks import new_mark, passing_on
+from cwl_cuda.base.marks import inheriting_mark, new_mark
 from cwl_cuda.base.processes import Trace, is_alive, oom_kills, pids_since, resident_bytes
 from cwl_cuda.base.values import MIB
 from cwl_cuda.launch import engines
@@ -30,14 +30,15 @@ from cwl_cuda.leases.handle import Handle
 from cwl_cuda.leases.store import LEASE_VARIABLE
 from cwl_cuda.recovery.diagnosis import KILLED
 
-_LOOK = 0.2  # seconds between looks at a lease, which someone may have removed
-_YOUNG = 2.0  # seconds, within which process ids do not come round again
+_POLL_SECONDS = 0.2  # seconds between checks of the lease file, which someone may have removed
+_PID_WRAP_SECONDS = 2.0  # pids are assumed not to wrap around within this many seconds
 
 
 class StepProcess:
-    """A command. One under a lease has a session of its own, unless it is `attached`.
+    """A step's command and all the processes that it starts.
 
-    Any other stays in the runner's process group, as under plain cwltool.
+    A command under a lease gets its own session, unless it is `attached` to the caller's terminal.
+    Other commands stay in the runner's process group, as under plain cwltool.
     """
 
     def __init__(
@@ -55,14 +56,14 @@ class StepProcess:
         self._attached = attached
         self._own_session = bool(lease) and not attached
         self._mark = (lease and lease.mark) or new_mark()
-        self._leaders = leaders  # when each of the run's steps began, by its first process's id
-        self._relays: dict[int, Relay] = {}  # by the descriptor that each leads to
+        self._leaders = leaders  # the start time of each step of the run, by its first pid
+        self._relays: dict[int, Relay] = {}  # by target descriptor
         self._container: Container | None = None
         if command.engine in engines.DETACHED:
             self._container = Container(command, f"cwl-cuda-{secrets.token_hex(8)}")
             flags = [f"--name={self._container.name}"]
-            # The mark goes to the container, and not to the client, whose helpers may live on.
-            # Podman 4 would drop its configured limits for it.
+            # Mark the container and not the client, whose helper processes may outlive the step.
+            # Podman is left out, because --ulimit makes Podman 4 drop its configured limits.
             if lease and command.engine == "docker":
                 flags.append(f"--ulimit=locks={self._mark}:{self._mark}")
             how = replace(how, engine_flags=[*how.engine_flags, *flags])
@@ -78,9 +79,9 @@ class StepProcess:
     def run(
         self, step: Step, stop: Stop, grace: float, beat: Callable[[], None] | None = None
     ) -> Outcome:
-        """Return how the command ended, and what is known here of why.
+        """Run the command. Return how it ended, with the cause of a failure if that is known.
 
-        `beat` is called a few times a second while a command under a lease lasts.
+        `beat` is called a few times a second while a command runs under a lease.
         """
         self._beat = beat
         started, kills = time.time(), oom_kills(recent=True)
@@ -124,9 +125,10 @@ class StepProcess:
         if process.returncode and not (self._own_session or self._attached) and stop.wait(0.02):
             failure = failure or STOPPED
         on_host = not (self._container or self._attached)
-        if not failure and on_host and self._has_left_any(process.pid, began):
+        if not failure and on_host and self._has_leftovers(process.pid, began):
             failure = self._await_writers(step.name, stop, began)
-            # On a GPU they would disturb the next step. Elsewhere plain cwltool leaves them too.
+            # Leftover processes on a GPU would disturb the next step. Those of other steps may
+            # stay, as under plain cwltool.
             must_end = self._own_session or self._cut_off
             if not failure and must_end and self.trace.members():
                 logger.warning("[job %s] left processes running; they are ended", step.name)
@@ -150,7 +152,7 @@ class StepProcess:
                 announced = True
                 logger.info("[job %s] waits for a process that writes %s", name, min(writers.files))
             self._keep_lease()
-            self._pause(stop, min(0.02 + waited / 10, _LOOK))
+            self._pause(stop, min(0.02 + waited / 10, _POLL_SECONDS))
         if writers.files and not (self._own_session or self._cut_off) and self.trace.members():
             logger.warning("[job %s] left an idle process with %s open", name, min(writers.files))
         return None
@@ -175,11 +177,13 @@ class StepProcess:
         for relay in self._relays.values():
             relay.attend()
 
-    def _has_left_any(self, leader: int, began: float) -> bool:
+    def _has_leftovers(self, leader: int, began: float) -> bool:
         def younger() -> list[int]:
             return [pid for pid in pids_since(leader) if self._leaders.get(pid, 0) < began]
 
-        return bool(self.trace.members(younger if time.monotonic() - began < _YOUNG else None))
+        return bool(
+            self.trace.members(younger if time.monotonic() - began < _PID_WRAP_SECONDS else None)
+        )
 
     def _start(self, step: Step, stop: Stop) -> subprocess.Popen[bytes]:
         command, how = self._command, self._how
@@ -199,14 +203,16 @@ class StepProcess:
                     if log == subprocess.STDOUT:
                         streams[name] = subprocess.STDOUT
                     elif not paths.get(name):
-                        streams[name] = self._way_to(log_descriptor(log), step, stop, stack)
+                        streams[name] = self._output_descriptor(
+                            log_descriptor(log), step, stop, stack
+                        )
             for name, path in paths.items():
                 if path:
                     streams[name] = stack.enter_context(
                         open(path, "rb" if name == "stdin" else "wb")
                     )
             stack.enter_context(_thread_affinity(how.affinity))
-            stack.enter_context(passing_on(None if self._container else self._mark))
+            stack.enter_context(inheriting_mark(None if self._container else self._mark))
             process = subprocess.Popen(
                 argv,
                 cwd=cwd,
@@ -225,8 +231,10 @@ class StepProcess:
             self._lease.add(leader=self.trace.leader, born=self.trace.born)
         return process
 
-    def _way_to(self, target: int, step: Step, stop: Stop, stack: contextlib.ExitStack) -> int:
-        """Return the descriptor for output that goes to this one. The stack closes ours."""
+    def _output_descriptor(
+        self, target: int, step: Step, stop: Stop, stack: contextlib.ExitStack
+    ) -> int:
+        """Return the descriptor to give the step for `target`. `stack` closes our copy of it."""
         if not step.watcher:
             return target
         if target not in self._relays:
@@ -245,9 +253,9 @@ class StepProcess:
                     return failure
                 if now - measured >= 1 and not self._attached:
                     measured, peak = now, max(peak, self._resident_bytes(process))
-                if now - began > _LOOK / 2:
+                if now - began > _POLL_SECONDS / 2:
                     self._keep_lease()
-                pause = _LOOK if self._lease else 1.0
+                pause = _POLL_SECONDS if self._lease else 1.0
                 pause = 0.02 if exited is None or self._awaits_container() else pause
                 pause = min(pause, began + limit - now) if limit else pause
                 self._pause(stop, pause, exited)
@@ -259,7 +267,10 @@ class StepProcess:
         return self._container.resident_bytes() if self._container else resident_bytes(process.pid)
 
     def _awaits_container(self) -> bool:
-        """Record the container's id once there is one, so that the lease outlives the client."""
+        """Return True while the container has no id. Once it has one, add it to the lease.
+
+        The lease then lasts as long as the container, even if the engine's client dies.
+        """
         if not (self._container and self._lease) or self.trace.container:
             return False
         if found := self._container.id():
@@ -268,8 +279,8 @@ class StepProcess:
         return not found
 
     def _end(self, process: subprocess.Popen[bytes], grace: float) -> None:
-        """Ask everything to end, then insist."""
-        # A container's processes are the engine's to end. Its client passes SIGTERM on.
+        """Send SIGTERM to the step's processes, and SIGKILL after `grace` seconds."""
+        # Only the engine can end a container's processes. Its client forwards SIGTERM.
         trace = Trace(process.pid, self.trace.born) if self._container else self.trace
         members = trace.members()
         self._signal(
@@ -282,7 +293,7 @@ class StepProcess:
             time.sleep(0.02)
         if self._container:
             self._container.end()
-        # Again and again, since a process may fork as it is killed.
+        # Repeat, because a process may fork while it is being killed.
         deadline = time.monotonic() + 2
         while True:
             members = set(filter(is_alive, members)) | trace.members()
@@ -294,7 +305,7 @@ class StepProcess:
             self._container.end_if_late()
 
     def _signal(self, process: subprocess.Popen[bytes], members: set[int], number: int) -> None:
-        # Where the members cannot be listed there is still the first, or its process group.
+        # If the processes cannot be listed, signal the first process or its process group.
         first = -process.pid if self._own_session else process.pid
         for pid in members or ([] if self.trace.born else [first]):
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -303,7 +314,7 @@ class StepProcess:
 
 @contextlib.contextmanager
 def _thread_affinity(cpus: frozenset[int]) -> Iterator[None]:
-    """Bind this thread alone, so that its child is bound from its first instruction."""
+    """Set only this thread's CPU affinity, so that a child inherits it from the start."""
     if not cpus or not hasattr(os, "sched_setaffinity"):
         yield
         return

@@ -1,4 +1,4 @@
-"""Passing a step's output on as it comes, and showing it to a watcher on the way."""
+"""Forwards a step's output as it arrives, and gives a copy to a watcher."""
 
 import contextlib
 import fcntl
@@ -18,10 +18,11 @@ _CAPACITY = 2**20  # the most that a pipe can hold
 
 
 class Relay:
-    """Stands between a step and a descriptor. For a terminal it is one too, so tools act alike.
+    """Copies a step's output to a file descriptor.
 
-    A thread of its own copies, so that a slow reader never delays a stop or a time limit. It starts
-    with the first output: a silent step costs none.
+    If the target is a terminal, the step gets a pseudo-terminal, so that tools behave as usual. A
+    separate thread does the copying, so a slow reader never delays a stop or a time limit. The
+    thread starts only when there is output.
     """
 
     def __init__(self, target: int, watcher: Callable[[bytes], None], stop: Stop) -> None:
@@ -47,7 +48,7 @@ class Relay:
                 self._ended = True
 
     def finish(self) -> None:
-        """Wait for the output of a step that has ended, but not for a daemon that it left."""
+        """Wait until an ended step's output is copied. Do not wait for a leftover daemon."""
         self.attend()
         if self.awaited is not None:
             self._begin(b"")
@@ -84,12 +85,12 @@ class Relay:
     def _read(self) -> bytes:
         try:
             return os.read(self._reader, _CHUNK)
-        except OSError:  # a terminal's way to say that it has ended
+        except OSError:  # a pseudo-terminal reports end of file as an error
             return b""
 
 
 def _terminal_like(terminal: int) -> tuple[int, int]:
-    """Return both ends of a new terminal of the same size, which changes no byte."""
+    """Return both ends of a new raw pseudo-terminal of the same size as `terminal`."""
     reader, writer = os.openpty()
     tty.setraw(writer)
     fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8)))

@@ -1,4 +1,4 @@
-"""--steps-per-gpu auto: measuring each tool's steps as they end, and saying what follows."""
+"""--steps-per-gpu auto: estimates from finished steps how many of a tool's steps fit on a GPU."""
 
 import logging
 import time
@@ -25,18 +25,18 @@ class AutoSharing:
         self._scheduler = scheduler
         self._steps: dict[str, deque[Measurement]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
         self._estimates: dict[str, Estimate] = {}
-        self._clashed_at: dict[str, float] = {}  # by UUID
+        self._shared_oom_at: dict[str, float] = {}  # by UUID
         self._once = Once()
 
     def learn(self, tool: str, outcome: Outcome, company: int, cause: str | None) -> None:
-        """Take in a step that has ended, with the cause if it failed."""
+        """Update the tool's estimate from a finished step. `cause` is None for a success."""
         earlier = self._estimates.get(tool)
         measurement = self._measure(outcome, company, cause)
         if measurement is None:
             return
         steps = self._steps[tool]
         if earlier and earlier.kind == "shares" and not (measurement.peak_mib or cause):
-            # It went well, though the driver tells no figure of its own. The last ones stand.
+            # The step succeeded, but has no measurement of its own. Reuse the last one.
             last = next(step for step in reversed(steps) if step.peak_mib)
             measurement = replace(last, company=company, survived=measurement.survived)
         steps.append(measurement)
@@ -56,27 +56,27 @@ class AutoSharing:
     def _measure(self, outcome: Outcome, company: int, cause: str | None) -> Measurement | None:
         (gpu,) = outcome.gpus
         assert gpu.index is not None
-        saw_clash = (outcome.started or 0) < self._clashed_at.get(gpu.uuid, 0)
+        overlapped_oom = (outcome.started or 0) < self._shared_oom_at.get(gpu.uuid, 0)
         if cause == GPU_MEMORY and company > 1:
-            # A hungry step that stays on the card would fail every newcomer in turn.
+            # A large step that is still on the GPU would make every new step fail too.
             self._scheduler.mark_full(gpu.index)
-            # It may take down all that are there by now, which is still one clash.
-            if saw_clash:
+            # All the steps on the GPU may fail together. Count that as one failure.
+            if overlapped_oom:
                 return None
-            self._clashed_at[gpu.uuid] = time.time()
+            self._shared_oom_at[gpu.uuid] = time.time()
             return Measurement(company=company, clashed=True)
-        if cause:  # it ended early, so its figures say too little
+        if cause:  # it ended early, so its measurements are unreliable
             return None
         usage = outcome.usage or Usage()
         own = company == 1 or usage.memory_scope == usage.utilization_scope == "process"
         if usage.samples < MIN_SAMPLES or not own:
-            return Measurement(company=company, survived=saw_clash)
+            return Measurement(company=company, survived=overlapped_oom)
         return Measurement(
             card_mib=gpu.memory_mib,
             peak_mib=usage.peak_memory_mib,
             load=usage.mean_utilization,
             company=company,
-            survived=saw_clash,
+            survived=overlapped_oom,
         )
 
 

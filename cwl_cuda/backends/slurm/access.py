@@ -1,7 +1,7 @@
-"""Which accounts and QOSs a partition admits.
+"""Reads which accounts and QOSs each partition allows.
 
-Unless a site sets EnforcePartLimits, Slurm takes a job that these lists shut out, under
---test-only too, and lets it pend for ever. So they are read here.
+Unless a site sets EnforcePartLimits, Slurm accepts a job that these lists exclude, even with
+--test-only. The job then stays pending forever, so we check the lists ourselves.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ _PATIENCE = 20.0
 
 
 class Access:
-    """One cluster's lists. What cannot be read shuts nobody out."""
+    """One cluster's access lists. A list that cannot be read is assumed to allow everyone."""
 
     def __init__(self, cluster: str | None) -> None:
         self._cluster = cluster
 
     def barrier(self, partition: str, options: Options) -> str | None:
-        """Return the list that leaves out a job with these options, as Slurm prints it."""
+        """Return the list that excludes a job with these options, as Slurm prints it, or None."""
         lists = self._partitions.get(partition, {})
         for kind, own in (("Accounts", self._account), ("Qos", self._qos)):
             allowed, denied = lists.get(f"Allow{kind}", "ALL"), lists.get(f"Deny{kind}")
@@ -55,7 +55,7 @@ class Access:
 
     @functools.cached_property
     def _associations(self) -> list[list[str]]:
-        """The user's on this cluster: default account, account, default QOS and allowed QOSs."""
+        """The user's associations: default account, account, default QOS and allowed QOSs."""
         config = (line.split() for line in _lines(["scontrol", "show", "config"]))
         cluster = self._cluster or next((w[-1] for w in config if w[:1] == ["ClusterName"]), "")
         try:

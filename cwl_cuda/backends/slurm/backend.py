@@ -16,7 +16,7 @@ from cwl_cuda.backends.slurm import client, jobspec, shared, stepfile
 from cwl_cuda.backends.slurm.jobspec import Options
 from cwl_cuda.backends.slurm.leftovers import RunFile, cancel_leftovers
 from cwl_cuda.backends.slurm.partitions import Partitions
-from cwl_cuda.backends.slurm.remote import RemoteBackend, cut_short
+from cwl_cuda.backends.slurm.remote import RemoteBackend, unreported_outcome
 from cwl_cuda.backends.slurm.submitter import Submitter, cluster_of
 from cwl_cuda.backends.slurm.tracker import CAUSES, ENDINGS, GONE, Tracked, Tracker
 from cwl_cuda.base.errors import CwlCudaError
@@ -29,15 +29,15 @@ from cwl_cuda.request.instances import InstanceType
 from cwl_cuda.request.menu import load_menu
 from cwl_cuda.request.model import Need
 
-_LOOK = 0.1  # seconds between looks at a job's folder, at first
+_POLL_SECONDS = 0.1  # seconds between looks at a job's folder, at first
 _UNEXPLAINED = ("COMPLETED", "FAILED", GONE)  # states in which a result may still come
-_LAG = 60.0  # for a shared file system to show it
-_VERDICT = 15.0  # for Slurm to say why a step was killed
-_REFILL = 30.0  # the longest that room in the queue is left for a larger batch to gather
+_FILE_SYSTEM_LAG = 60.0  # seconds for a shared file system to show the result
+_FINAL_STATE_WAIT = 15.0  # seconds for Slurm to report why a step was killed
+_REFILL = 30.0  # the most seconds that free queue slots wait for a larger batch
 
 
 class SlurmBackend(RemoteBackend):
-    """Runs each step as a Slurm job, which places it within its allocation."""
+    """Runs each step as a Slurm job. The job picks GPUs and CPUs within its allocation."""
 
     def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
         client.require_slurm("slurm", "sbatch", "squeue", "scancel", "sinfo")
@@ -51,7 +51,7 @@ class SlurmBackend(RemoteBackend):
             self._tracker, self.stop, lambda name: self._run_file.note(name)
         )
         self._clusters: dict[str | None, tuple[list[client.Node], Partitions]] = {}
-        self._looking = threading.Lock()
+        self._clusters_lock = threading.Lock()
         self._jobs: dict[Step, Tracked] = {}
         self._held_back: frozenset[GpuRecord] = frozenset()
         self._refilled_at = 0.0
@@ -72,7 +72,7 @@ class SlurmBackend(RemoteBackend):
         shared.check_shared(folders, self.nodes(), submit, self.stop)
 
     def assess(self, need: Need) -> Fit:
-        """Hold a need against the menu, or else against the nodes' numbers of GPUs."""
+        """Check a need against the menu or, without one, against the nodes' GPU counts."""
         return self._fit(need)[0]
 
     def nodes(self, need: Need | None = None) -> list[client.Node]:
@@ -82,9 +82,9 @@ class SlurmBackend(RemoteBackend):
 
     def _cluster(self, options: Options) -> tuple[list[client.Node], Partitions]:
         name = cluster_of(options)
-        with self._looking:
+        with self._clusters_lock:
             if name not in self._clusters:
-                nodes = self._tracker.patiently(lambda: client.list_nodes(name))
+                nodes = self._tracker.with_retries(lambda: client.list_nodes(name))
                 self._clusters[name] = nodes, Partitions(nodes, name)
         return self._clusters[name]
 
@@ -119,11 +119,11 @@ class SlurmBackend(RemoteBackend):
         return build(partition_seconds=partitions.max_seconds(options | where)) | where
 
     def barrier(self, options: Options) -> str | None:
-        """Return the partition's list of accounts or QOSs, if it leaves such a job out."""
+        """Return the account or QOS list that excludes such a job from its partition, if any."""
         return self._cluster(options)[1].barrier(options)
 
     def ready(self) -> list[Step]:
-        """Return the steps for which there is room in Slurm's queue, once a batch of them has."""
+        """Return the steps to submit now. Waits until the queue has room for a whole batch."""
         room, now = self.max_running - len(self._running), time.monotonic()
         enough = room >= min(len(self._queue), self.max_running / 2)
         if not (enough or now - self._refilled_at > _REFILL or self._queue.first.attempt > 1):
@@ -142,7 +142,7 @@ class SlurmBackend(RemoteBackend):
             options = self.options_for(step.tool or step.name, need, step.gpu_count, ranks)
             more = {}
             if need.gpu and step.attempt > 1 and kind and kind.vram:
-                # A larger type is chosen by the menu's own figures.
+                # The menu's VRAM figure already chose the larger type, so the node skips the check.
                 need = replace(need, gpu=replace(need.gpu, vram_mib=None))
             if need.gpu and jobspec.is_part_of_gpu(options.get("--gres")):
                 need = replace(
@@ -176,7 +176,7 @@ class SlurmBackend(RemoteBackend):
             del self._jobs[step]
 
     def _submit(self, step: Step, options: Options, folder: str) -> Tracked | None:
-        """Submit a job away from the nodes that are in doubt, unless no others can take it."""
+        """Submit a job. Exclude the nodes that it should avoid, if other nodes can run it."""
         own = step.avoid_hosts | _hosts(step.avoid_gpus)
         for hosts in dict.fromkeys([own | _hosts(self._held_back if step.gpu_count else ()), own]):
             if hosts and self._has_other_node(step, hosts, options.get("--partition")):
@@ -214,7 +214,7 @@ class SlurmBackend(RemoteBackend):
         self._held_back = frozenset(gpus)
 
     def gpu_memory(self, step: Step, outcome: Outcome) -> tuple[int | None, int | None]:
-        """Go by the menu. Without one, no job can ask for a larger GPU."""
+        """Take the GPU sizes from the menu. Without a menu, a job cannot request a larger GPU."""
         kind = self._fit(step.need)[1]
         had = kind.vram // MIB if kind and kind.vram else super().gpu_memory(step, outcome)[0]
         return had, max((each.vram // MIB for each in self._menu or () if each.vram), default=None)
@@ -229,32 +229,39 @@ class SlurmBackend(RemoteBackend):
                 self._tracker.forget(job)
                 return failed
             if job.ended.is_set():
-                deadline = deadline or now + _LAG * (job.state in _UNEXPLAINED)
+                deadline = deadline or now + _FILE_SYSTEM_LAG * (job.state in _UNEXPLAINED)
                 if now >= deadline:
-                    return cut_short(
+                    return unreported_outcome(
                         folder, failure=_ending(job, folder), cause=CAUSES.get(job.state)
                     )
             if self.draining and stepfile.withdraw_step(folder):
                 self._tracker.cancel(job)
                 return Outcome(failure=STOPPED, stopped=True)
-            if self.stop.wait(min(_LOOK + (now - began) / 100, 2)):
+            if self.stop.wait(min(_POLL_SECONDS + (now - began) / 100, 2)):
                 self._cancel()
                 late = stepfile.read_record(folder, Outcome)
                 if late and not (late.failure or late.exit_code):  # it had finished, and is kept
                     return late
-                return cut_short(folder, failure=STOPPED, stopped=True)
+                return unreported_outcome(folder, failure=STOPPED, stopped=True)
         if outcome.stopped or outcome.exit_code != 0:
-            outcome = self._with_verdict(job, folder, outcome)
+            outcome = self._with_final_state(job, folder, outcome)
         self._tracker.forget(job)
         return outcome
 
-    def _with_verdict(self, job: Tracked, folder: str, outcome: Outcome) -> Outcome:
-        """Add what Slurm says. It ends a job by signals, which look to the node like a stop."""
+    def _with_final_state(self, job: Tracked, folder: str, outcome: Outcome) -> Outcome:
+        """Add the job's final state in Slurm to the outcome.
+
+        Slurm ends a job with signals, so the node cannot tell that apart from a stop of the run.
+        """
         self._tracker.hurry()
         died = not 0 <= (outcome.exit_code or 0) < 128  # of a signal
         signalled = outcome.stopped or died
-        deadline = time.monotonic() + _VERDICT + self.settings.slurm_poll * signalled
-        while not job.ended.is_set() and time.monotonic() < deadline and not self.stop.wait(_LOOK):
+        deadline = time.monotonic() + _FINAL_STATE_WAIT + self.settings.slurm_poll * signalled
+        while (
+            not job.ended.is_set()
+            and time.monotonic() < deadline
+            and not self.stop.wait(_POLL_SECONDS)
+        ):
             continue
         cause = CAUSES.get(job.state, outcome.cause)
         killed = died and job.state in ENDINGS.keys() - _UNEXPLAINED

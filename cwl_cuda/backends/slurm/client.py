@@ -28,7 +28,7 @@ _LIMIT = re.compile(r"SubmitJob|temporarily (?:unavailable|unable)|job queue ful
 _GPU_GRES = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)*?[:=]([0-9]+)(?=[,(]|$)")
 # A user's own defaults for these would hide jobs, or change what is printed.
 _DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY", "SBATCH_REQUEUE")
-# These describe this host, or the job that the runner is in.
+# These describe this host or the runner's own job, so new jobs must not inherit them.
 INHERITED = (
     "CUDA_VISIBLE_DEVICES",
     "CWL_CUDA_LEASE",
@@ -49,7 +49,7 @@ class ControllerAwayError(CwlCudaError):
 
 
 class LimitError(CwlCudaError):
-    """Slurm takes no more jobs for now. Any other error is a refusal that will not pass."""
+    """Slurm accepts no more jobs for now, so the submission should be tried again later."""
 
 
 class JobId(NamedTuple):
@@ -71,7 +71,7 @@ class Job:
 
     @property
     def key(self) -> JobId:
-        """What tells it from all others."""
+        """The job's id and cluster, which together are unique."""
         return JobId(self.id, self.cluster)
 
 
@@ -98,7 +98,7 @@ class Node:
 
 
 def count_gpus(gres: str) -> int:
-    """Count the GPUs in such as gpu:4, gpu:a100:no_consume:4, or gpu:a100:4(S:0-1),gpu:t4:2."""
+    """Count the GPUs in a GRES string, such as gpu:4 or gpu:a100:4(S:0-1),gpu:t4:2."""
     return sum(map(int, _GPU_GRES.findall(gres)))
 
 
@@ -120,7 +120,7 @@ def submit(options: Sequence[str], script: str, stop: Stop) -> JobId:
 
 
 def test_submit(options: Sequence[str]) -> None:
-    """Raise what submitting such a job would. No job is made."""
+    """Raise the error that submitting this job would give, without submitting it."""
     run(["sbatch", "--test-only", *options], "#!/bin/sh\n")
 
 
@@ -166,7 +166,7 @@ def on(cluster: str | None) -> list[str]:
 
 
 def environment(*dropped: str) -> dict[str, str]:
-    """Return this process's, without the variables that start so."""
+    """Return this process's environment, without the variables that have these prefixes."""
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
 
 
@@ -196,15 +196,17 @@ def run(
                 printed, errors = process.communicate(unsent, timeout=0.5)
                 break
             except subprocess.TimeoutExpired as late:
-                unsent, said = None, (late.stderr or b"").decode(errors="replace")
-                if time.monotonic() > deadline or (stop and stop.is_set()) or _LIMIT.search(said):
+                unsent, stderr = None, (late.stderr or b"").decode(errors="replace")
+                if time.monotonic() > deadline or (stop and stop.is_set()) or _LIMIT.search(stderr):
                     os.killpg(process.pid, signal.SIGKILL)
-                    words = " ".join(said.split()) or f"{argv[0]} did not answer in {seconds:g} s"
-                    raise (LimitError if _LIMIT.search(said) else ControllerAwayError)(
-                        words
+                    message = (
+                        " ".join(stderr.split()) or f"{argv[0]} did not answer in {seconds:g} s"
+                    )
+                    raise (LimitError if _LIMIT.search(stderr) else ControllerAwayError)(
+                        message
                     ) from None
     if process.returncode == 0:
         return printed
-    words = " ".join(errors.split()) or f"{argv[0]} exited with {process.returncode}"
+    message = " ".join(errors.split()) or f"{argv[0]} exited with {process.returncode}"
     kinds = ((_LIMIT, LimitError), (_AWAY, ControllerAwayError))
-    raise next((kind for pattern, kind in kinds if pattern.search(words)), CwlCudaError)(words)
+    raise next((kind for pattern, kind in kinds if pattern.search(message)), CwlCudaError)(message)

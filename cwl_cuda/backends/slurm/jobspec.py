@@ -1,4 +1,4 @@
-"""What sbatch is given for a step. Nothing of the step's command is in it."""
+"""Builds sbatch's options and script for a step. They never contain the step's command."""
 
 import math
 import re
@@ -24,7 +24,7 @@ COMMON: Options = {
     "--output": "/dev/null",
 }
 _LAUNCHER_MIB = 64  # for the process that runs the step on the node
-_SHORT_JOB, _MARGIN = 600, 30  # seconds: a short job's limit has room to start and stop
+_SHORT_JOB, _MARGIN = 600, 30  # seconds; a short job gets a margin for start-up and shutdown
 _LONG_NAMES = {
     "-A": "--account",
     "-C": "--constraint",
@@ -41,7 +41,7 @@ _LONG_NAMES = {
     "-x": "--exclude",
     "--cluster": "--clusters",
 }
-# sbatch refuses two of one group, so a later one takes the place of all.
+# sbatch rejects two options from one group, so a later option replaces the whole group.
 _GROUPS = (
     ("--mem", "--mem-per-cpu", "--mem-per-gpu"),
     ("--cpus-per-task", "--cpus-per-gpu"),
@@ -65,7 +65,7 @@ def parse_options(words: Iterable[str]) -> Options:
 
 
 def as_words(options: Options) -> list[str]:
-    """Return the words for sbatch."""
+    """Return the options as arguments for sbatch."""
     return [
         name if value is None else f"{name}{'=' * name.startswith('--')}{value}"
         for name, value in options.items()
@@ -109,7 +109,7 @@ def job_options(
     ranks: int = 1,
     partition_seconds: int | None = None,
 ) -> Options:
-    """Return sbatch's options: ours, under the run's, the type's and the step's."""
+    """Return sbatch's options. Later sources win: ours, --sbatch, the instance type, the step."""
     max_seconds = (kind and kind.max_seconds) or partition_seconds
     own = _own_options(name, need, count, settings.slurm_memory, max_seconds, ranks)
     return merge(own, run_options(settings), _type_options(kind, count), parse_options(need.sbatch))
@@ -135,7 +135,7 @@ def _own_options(
         options["--mem"] = f"{ram}M"
     elif need.ram_declared and memory == "per-cpu":
         options["--mem-per-cpu"] = f"{math.ceil(ram / cores / ranks)}M"
-    if limit := need.time_limit:  # the node keeps the exact one
+    if limit := need.time_limit:  # the node enforces the exact limit
         padded = min(limit + _MARGIN * (limit < _SHORT_JOB), max(max_seconds or math.inf, limit))
         options["--time"] = str(math.ceil(padded / 60))
     if count:
@@ -155,7 +155,7 @@ def _type_options(kind: InstanceType | None, count: int) -> Options:
 
 
 def _counted(gres: str, count: int) -> str:
-    """Put the count on the entry for GPUs. A number of shards stands for one GPU."""
+    """Set the GPU count in a GRES list. A number of shards in the list is per GPU."""
     entries = gres.split(",")
     at = next((n for n, entry in enumerate(entries) if _GPU_ENTRY.match(entry)), 0)
     entry = entries.pop(at)

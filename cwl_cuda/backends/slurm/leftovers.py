@@ -1,7 +1,7 @@
-"""The jobs that a killed runner leaves, which its rerun cancels before it submits its own.
+"""Cancels the jobs of a killed run, before a new run with the same --cachedir submits its own.
 
-Each run with a --cachedir keeps a locked file there, with what finds its jobs: the start of their
-comments, and their clusters. A file that nobody has locked is a dead run's.
+Each run keeps a locked file in the cache. The file's name gives the prefix of the jobs' comments,
+and its lines list their clusters. A file that is not locked belongs to a dead run.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _NAMED = 10
 
 
 class RunFile:
-    """This run's file. Without a cache it is none."""
+    """The file that identifies this run's jobs. Without a cache, no file is written."""
 
     def __init__(self, cachedir: str | None, prefix: str) -> None:
         name = f"{os.geteuid()}.{prefix.split(':')[1]}{_SUFFIX}"
@@ -59,7 +59,7 @@ def cancel_leftovers(cachedir: str, tracker: Tracker, stop: Stop) -> None:
     """Cancel the jobs of this user's dead runs, and wait until they are gone."""
     for path in Path(cachedir).glob(f"{os.geteuid()}.*{_SUFFIX}"):
         with contextlib.suppress(FileNotFoundError), path.open("r+", encoding="utf-8") as file:
-            # An empty one is being made.
+            # An empty file is still being created by a live run.
             if try_lock(file.fileno(), fcntl.LOCK_EX) and (lines := file.readlines()):
                 prefix = f"cwl-cuda:{path.name.split('.')[1]}:"
                 for line in (line for line in lines if line.endswith("\n")):
@@ -71,7 +71,7 @@ def cancel_leftovers(cachedir: str, tracker: Tracker, stop: Stop) -> None:
 def _cancel(prefix: str, cluster: str | None, tracker: Tracker, stop: Stop) -> None:
     cancelled: set[client.JobId] = set()
     while not stop.is_set():
-        listed = tracker.patiently(lambda: client.list_jobs(cluster))
+        listed = tracker.with_retries(lambda: client.list_jobs(cluster))
         left = [j.key for j in listed if j.comment.startswith(prefix) and j.state not in ENDINGS]
         if not left:
             return
@@ -83,6 +83,6 @@ def _cancel(prefix: str, cluster: str | None, tracker: Tracker, stop: Stop) -> N
                 plural(len(fresh), "Slurm job"),
                 ids,
             )
-            tracker.patiently(functools.partial(client.cancel, fresh))
+            tracker.with_retries(functools.partial(client.cancel, fresh))
             cancelled.update(fresh)
         stop.wait(1)

@@ -27,7 +27,11 @@ _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE")
 
 
 class _InAllocation(LocalBackend):
-    """Docker knows nothing of the job's CPUs, and Slurm's SIGKILL follows its SIGTERM closely."""
+    """The local back end, adjusted to run inside a Slurm job.
+
+    Containers are confined to the job's CPUs, which Docker does not do itself. The grace period is
+    short, because Slurm sends SIGKILL soon after SIGTERM.
+    """
 
     _grace = 0.5
     _fence = allowed_cpus()
@@ -83,7 +87,7 @@ def _job_ram() -> int | None:
 
 
 def _after_prologue(command: Command, folder: str) -> Command:
-    """Give a tool outside a container what the prologue has set, but for what it sets itself."""
+    """Pass the prologue's variables to a tool outside a container. The tool's own values win."""
     path = Path(folder, stepfile.PROLOGUE)
     if command.engine != "none" or not path.exists():
         return command
@@ -100,7 +104,7 @@ def _after_prologue(command: Command, folder: str) -> Command:
 
 
 def _within_job(command: Command) -> Command:
-    """Let MPI's launcher see this job, or it would start its ranks as another."""
+    """Give the MPI launcher this job's variables, or it would start its ranks as a new job."""
     if not command.mpi_argv:
         return command
     env = {name: value for name, value in command.env.items() if not name.startswith("SLURM")}

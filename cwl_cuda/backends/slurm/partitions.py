@@ -35,7 +35,7 @@ class Partitions:
         return next((node.max_seconds for node in self._nodes.get(self._target(options), ())), None)
 
     def barrier(self, options: Options) -> str | None:
-        """Return that partition's list of accounts or QOSs, if it leaves such a job out."""
+        """Return the account or QOS list that excludes such a job from its partition, if any."""
         return self._access.barrier(self._target(options), options)
 
     def _target(self, options: Options) -> str:
@@ -43,7 +43,7 @@ class Partitions:
         return named or self._default or ""
 
     def choose(self, options: Options, count: int, seconds: int | None) -> str | None:
-        """Return the partition to name for a job of so many GPUs; None if the default will do."""
+        """Return the partition for a job with `count` GPUs, or None if none need be named."""
         if "--partition" in options or os.environ.get("SBATCH_PARTITION"):
             return None
         key = (count, seconds, *map(options.get, _RIGHTS))
@@ -73,7 +73,7 @@ class Partitions:
             return bool(limit and seconds and limit < seconds)
 
         def order(name: str) -> tuple[object, ...]:
-            # Last and not out: newer Slurm also admits the accounts below a listed one.
+            # Try an excluded partition last. Newer Slurm also allows a listed account's children.
             barred = bool(self._access.barrier(name, options))
             return barred, is_too_short(name), name != self._default, -fitting(name), name
 

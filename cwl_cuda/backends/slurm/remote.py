@@ -25,7 +25,8 @@ from cwl_cuda.placement.choose import load_policy
 from cwl_cuda.request.model import Need
 
 _LAST_LINES = 5
-# cwltool asks for the version before it looks for a local image, which is all it can do here.
+# A stand-in for Apptainer on hosts that lack it. cwltool checks the version before it looks for a
+# local image, so the stand-in answers --version.
 _NO_APPTAINER = """#!/bin/sh
 [ "$1" != --version ] || exec echo apptainer version 1.3.0
 echo "Apptainer is not on `hostname`. Pull the image on a node, and name its file." >&2; exit 127
@@ -49,7 +50,7 @@ class RemoteBackend(Backend):
         self._once = Once()
 
     def open(self, folders: Sequence[str]) -> None:
-        """Prepare this host, which may have less than the nodes."""
+        """Prepare this host, which may lack programs that the nodes have."""
         self._folder = folders[0]
         if self.settings.steps_per_gpu == "auto":
             logger.warning(
@@ -104,7 +105,7 @@ class RemoteBackend(Backend):
     def _write_step(
         self, folder: str, step: Step, need: Need, command: Command, **more: Any
     ) -> None:
-        """Write what the node is to run, with the options that it is to go by."""
+        """Write the step file, with the settings for the node to use."""
         options = self.settings.given() | more
         for name in ("machine", "simulate", "gpu_config"):
             if options.get(name) and (name != "simulate" or os.path.exists(options[name])):
@@ -119,9 +120,9 @@ class RemoteBackend(Backend):
         if not (self._prologue and stepfile.PROLOGUE_FAILED in os.listdir(folder)):
             return None
         printed = b"".join(spool.SpoolReader(folder).read()).decode(errors="replace")
-        words = printable(" | ".join(printed.strip().splitlines()[-_LAST_LINES:]))
+        last_lines = printable(" | ".join(printed.strip().splitlines()[-_LAST_LINES:]))
         return Outcome(
-            failure=f"the prologue {self._prologue} failed: {words or 'it printed nothing'}"
+            failure=f"the prologue {self._prologue} failed: {last_lines or 'it printed nothing'}"
         )
 
     def _relay_log(self, folder: str) -> None:
@@ -133,7 +134,7 @@ class RemoteBackend(Backend):
 
 
 def _check_prologue(path: str) -> None:
-    """Refuse what bash would misread in silence, such as a CR at the end of a variable's value."""
+    """Reject Windows line endings and a byte order mark, which bash would silently misread."""
     if read_text(path, "Slurm prologue").encode() != Path(path).read_bytes():
         raise CwlCudaError(
             f"{path}: the Slurm prologue has Windows line endings or a byte order mark, which bash "
@@ -141,8 +142,8 @@ def _check_prologue(path: str) -> None:
         )
 
 
-def cut_short(folder: str, **ending: Any) -> Outcome:
-    """Return the outcome of a step that sent none, with its grant if it had begun."""
+def unreported_outcome(folder: str, **ending: Any) -> Outcome:
+    """Build the outcome of a step that reported none. Include its grant if it had started."""
     grant = stepfile.read_record(folder, Grant)
     return grant.ended_at(time.time(), **ending) if grant else Outcome(**ending)
 

@@ -28,7 +28,7 @@ def check_shared(
     submit: Callable[[str], Tracked | None],
     stop: Stop,
 ) -> None:
-    """Refuse folders that a node cannot see. A small job settles it, where there is doubt."""
+    """Raise an error if the nodes cannot see the folders. If in doubt, test with a small job."""
     here = socket.gethostname().partition(".")[0]
     if all(node.host.partition(".")[0] in (here, "localhost") for node in nodes):
         return

@@ -23,7 +23,7 @@ def _path(folder: str, number: int) -> str:
 
 
 class SpoolWriter:
-    """The node's end."""
+    """Writes the output, on the node."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -41,7 +41,7 @@ class SpoolWriter:
 
 
 class SpoolReader:
-    """The runner's end."""
+    """Reads the output, in the runner."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cwl_cuda.backends.base import STOPPED, Fit, Outcome, Step, within_caps
 from cwl_cuda.backends.slurm import client, spool, stepfile
-from cwl_cuda.backends.slurm.remote import RemoteBackend, cut_short
+from cwl_cuda.backends.slurm.remote import RemoteBackend, unreported_outcome
 from cwl_cuda.base.causes import CLUSTER, HOST_MEMORY
 from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import CwlCudaError
@@ -21,10 +21,10 @@ from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import Need
 
-_LOOK = 0.1
-_LAG = 60.0  # seconds for a shared file system to show the result
-_GRACE = 4.0  # for a node to end its step
-_OVERTAKES = 4  # of the first waiting step, for each GPU or node
+_POLL_SECONDS = 0.1
+_FILE_SYSTEM_LAG = 60.0  # seconds for a shared file system to show the result
+_GRACE = 4.0  # seconds for a node to end its step
+_OVERTAKES = 4  # how often the first waiting step may be overtaken, per GPU or CPU-only node
 _NODES = re.compile(r"^\s*Nodes=(\S+) CPU_IDs=(\S*) Mem=([0-9]+) GRES\S*?=(\S*)", re.MULTILINE)
 _CAUSES = ((HOST_MEMORY, r"out of memory|oom.kill"), (CLUSTER, r"node failure|preempt"))
 
@@ -56,7 +56,7 @@ def _ram(need: Need) -> int:
 
 
 class SrunBackend(RemoteBackend):
-    """Books the allocation's nodes itself, so that no job step waits in Slurm."""
+    """Tracks the allocation's free resources itself, so that no job step waits in Slurm."""
 
     def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
         self._job = os.environ.get("SLURM_JOB_ID", "")
@@ -68,12 +68,12 @@ class SrunBackend(RemoteBackend):
         client.require_slurm("srun", "srun", "scontrol")
         self.nodes = _read_allocation(self._job)
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
-        self._homes: dict[Step, _Node] = {}
+        self._node_of: dict[Step, _Node] = {}
         self.max_running = sum(node.cores for node in self.nodes)
         self._queue.most_passes = _OVERTAKES * sum(max(node.gpus, 1) for node in self.nodes)
 
     def assess(self, need: Need) -> Fit:
-        """Hold a need against the allocation's largest nodes."""
+        """Check a need against the allocation's largest nodes."""
         need, capped = within_caps(need, self.settings)
         low, high = (need.gpu.count_min, need.gpu.count_max) if need.gpu else (0, 0)
         fit = Fit(cores=need.cores_min, ram=need.ram_min)
@@ -97,18 +97,18 @@ class SrunBackend(RemoteBackend):
     def _reserve(self, step: Step) -> bool:
         """Book room for the step on a node."""
         able = [node for node in self.nodes if node.holds(step.need, step.gpu_count)]
-        shunned = step.avoid_hosts | {gpu.host for gpu in step.avoid_gpus}
-        able = [node for node in able if node.name not in shunned] or able
+        avoided = step.avoid_hosts | {gpu.host for gpu in step.avoid_gpus}
+        able = [node for node in able if node.name not in avoided] or able
         # The fewest GPUs first, which leaves the cores next to GPUs for the steps that use them.
-        home = min((n for n in able if n.has_room(step)), key=lambda n: n.gpus, default=None)
-        if home:
-            self._homes[step] = home
-            home.steps.append(step)
-        return home is not None
+        chosen = min((n for n in able if n.has_room(step)), key=lambda n: n.gpus, default=None)
+        if chosen:
+            self._node_of[step] = chosen
+            chosen.steps.append(step)
+        return chosen is not None
 
     def release(self, step: Step) -> None:
         """Free the step's part of its node."""
-        if node := self._homes.pop(step, None):
+        if node := self._node_of.pop(step, None):
             node.steps.remove(step)
         super().release(step)
 
@@ -120,7 +120,7 @@ class SrunBackend(RemoteBackend):
     def _run_from(
         self, folder: str, step: Step, command: Command, relay: Callable[[], None]
     ) -> Outcome:
-        node, count = self._homes[step], step.gpu_count
+        node, count = self._node_of[step], step.gpu_count
         self._write_step(folder, step, step.need, command)
         script = Path(folder, "run.sh")
         script.write_text(self._script([folder]))
@@ -128,7 +128,7 @@ class SrunBackend(RemoteBackend):
             f"--jobid={self._job}",
             f"--nodelist={node.name}",
             *("--nodes=1", "--ntasks=1", "--exact", "--export=ALL", "--chdir=/", "--mpi=none"),
-            "--mem=0",  # all of the job's, without keeping any from the other steps
+            "--mem=0",  # may use all of the job's memory, and reserves none of it
             f"--cpus-per-task={max(1, ceil(step.need.cores_min))}",
             f"--gres=gpu:{count}" if count else "--gres=none",
             f"--job-name={re.sub(r'[^A-Za-z0-9_.-]', '_', step.name)[:100]}",
@@ -142,47 +142,51 @@ class SrunBackend(RemoteBackend):
         )
         with open(
             os.path.join(folder, spool.SRUN), "w+", encoding="utf-8", errors="replace"
-        ) as said:
+        ) as srun_log:
             process = subprocess.Popen(
                 ["srun", *options, "bash" if self._prologue else "sh", script],
                 env=client.environment(*client.INHERITED, "SLURM_OVERLAP", "SLURM_EXCLUSIVE"),
                 stdin=subprocess.DEVNULL,
-                stdout=said,
-                stderr=said,
+                stdout=srun_log,
+                stderr=srun_log,
                 start_new_session=True,
             )
             self._await(process, relay)
-            said.seek(0)
+            srun_log.seek(0)
             outcome = self._outcome(
-                folder, process.returncode, " ".join(said.read().split())[-500:]
+                folder, process.returncode, " ".join(srun_log.read().split())[-500:]
             )
         return replace(outcome, job_id=self._job, host=outcome.host or node.name)
 
     def _await(self, process: subprocess.Popen[bytes], relay: Callable[[], None]) -> None:
-        while process.poll() is None and not self.stop.wait(_LOOK):
+        while process.poll() is None and not self.stop.wait(_POLL_SECONDS):
             relay()
         # srun passes SIGUSR1 on, so the node can end a container. SIGTERM would make it kill.
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL):
             process.send_signal(number)
             deadline = time.monotonic() + _GRACE
             while process.poll() is None and time.monotonic() < deadline:
-                time.sleep(_LOOK / 2)
+                time.sleep(_POLL_SECONDS / 2)
 
-    def _outcome(self, folder: str, code: int, words: str) -> Outcome:
-        cause = next((name for name, text in _CAUSES if re.search(text, words, re.I)), None)
+    def _outcome(self, folder: str, code: int, message: str) -> Outcome:
+        cause = next((name for name, text in _CAUSES if re.search(text, message, re.I)), None)
         # The node exits with 0 or 1 when it has written a result, and srun then says no more.
-        expected = code == 0 or (code == 1 and "exit code 1" in words and not cause)
-        deadline = time.monotonic() + _LAG * expected
+        expected = code == 0 or (code == 1 and "exit code 1" in message and not cause)
+        deadline = time.monotonic() + _FILE_SYSTEM_LAG * expected
         while not (
             outcome := stepfile.read_record(folder, Outcome) or self._prologue_failure(folder)
         ):
             if self.stop.is_set():
-                return cut_short(folder, failure=STOPPED, stopped=True)
+                return unreported_outcome(folder, failure=STOPPED, stopped=True)
             if time.monotonic() >= deadline:
-                return cut_short(folder, failure=f"srun exited with {code}: {words}", cause=cause)
-            self.stop.wait(_LOOK)
+                return unreported_outcome(
+                    folder, failure=f"srun exited with {code}: {message}", cause=cause
+                )
+            self.stop.wait(_POLL_SECONDS)
         if outcome.stopped and not self.stop.is_set():
-            return replace(outcome, stopped=False, failure=f"Slurm ended it: {words}", cause=cause)
+            return replace(
+                outcome, stopped=False, failure=f"Slurm ended it: {message}", cause=cause
+            )
         return replace(outcome, cause=cause or outcome.cause)
 
 

@@ -41,7 +41,7 @@ class StepFile:
 
 
 def write_step(folder: str, step: StepFile) -> None:
-    """Write the step for its owner's eyes alone: it may hold secrets."""
+    """Write the step file. Only its owner can read it, because it may hold secrets."""
     content = json.dumps({"version": VERSION, **asdict(step)}, default=sorted)
     write_atomically(os.path.join(folder, STEP), content, 0o600)
 
@@ -60,7 +60,7 @@ def take_step(folder: str) -> StepFile | None:
 
 
 def withdraw_step(folder: str) -> bool:
-    """Take the step back, and tell whether that was before any job had taken it."""
+    """Remove the step file. Return True if no job had taken it yet."""
     try:
         os.unlink(os.path.join(folder, STEP))
     except FileNotFoundError:
@@ -76,7 +76,7 @@ def write_record(folder: str, record: Grant | Outcome) -> None:
 def read_record(folder: str, kind: type[R]) -> R | None:
     """Return the grant or the outcome, once the node has sent it."""
     try:
-        # Listed and not just opened: NFS remembers that a name was missing.
+        # List the folder first, because NFS caches the fact that a file was missing.
         if _RECORDS[kind] not in os.listdir(folder):
             return None
         text = Path(folder, _RECORDS[kind]).read_text("utf-8")

@@ -1,4 +1,4 @@
-"""Submitting jobs, each once: those with equal options that come together, as one array."""
+"""Submits each job exactly once. Jobs with equal options that arrive together become one array."""
 
 import math
 import os
@@ -19,11 +19,11 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once
 
 _QUIET, _LONGEST_GATHERING = 0.25, 5.0  # seconds of waiting for more steps to come
-_RETRY = 10.0  # seconds between tries at a limit that none of the run's jobs count towards
-_CEILING_LIFE = 60.0  # after which a limit is tried anew: the user's other jobs count towards it
+_RETRY = 10.0  # seconds between attempts when jobs outside this run fill the limit
+_CEILING_LIFE = 60.0  # seconds until a job limit is probed again, since other jobs may have ended
 _LARGEST_ARRAY = 1000  # Slurm's default for MaxArraySize allows it
 
-Script = Callable[[Sequence[str]], str]  # for these folders
+Script = Callable[[Sequence[str]], str]  # builds the batch script for a list of job folders
 
 
 def cluster_of(options: Options) -> str | None:
@@ -41,19 +41,19 @@ class _Request:
 
 
 class Submitter:
-    """One thread that calls sbatch. It learns the largest array, and the most jobs, by halving."""
+    """A thread that calls sbatch. It finds Slurm's size limits by halving rejected batches."""
 
     def __init__(
         self, tracker: Tracker, stop: Stop, on_cluster: Callable[[str | None], None]
     ) -> None:
-        self.closed = False  # once it is, waiting requests are dropped
+        self.closed = False  # when True, waiting requests are dropped
         self._tracker = tracker
         self._stop = stop
         self._on_cluster = on_cluster
         self._waiting: list[_Request] = []
         self._added_at = 0.0
         self._largest = _LARGEST_ARRAY
-        self._ceiling, self._ceiling_ends = 0, 0.0  # the run's jobs when Slurm last took no more
+        self._ceiling, self._ceiling_ends = 0, 0.0  # the run's job count at Slurm's limit
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._once = Once()
@@ -103,7 +103,7 @@ class Submitter:
         return requests
 
     def _send(self, batch: list[_Request]) -> Sequence[Tracked | None]:
-        """Submit the batch, or as many of its first as Slurm takes."""
+        """Submit the batch, or as many of its first requests as Slurm accepts."""
         size, refused = self._await_room(min(len(batch), self._largest)), None
         while not (self.closed or self._stop.is_set()):
             try:
@@ -115,7 +115,7 @@ class Submitter:
             except CwlCudaError as error:
                 if size == 1:
                     raise
-                # Unless the array's size is at fault, one job tells whether arrays are.
+                # Halve the array if the error mentions arrays. Otherwise try a single job.
                 refused, size = error, math.ceil(size / 2) if "array" in str(error).lower() else 1
             else:
                 self._largest = size if refused else self._largest
@@ -123,7 +123,7 @@ class Submitter:
         return [None] * len(batch)
 
     def _meet_limit(self, error: LimitError, wanted: int) -> int:
-        """Note that Slurm takes not even one job, and return how many to try after a wait."""
+        """Record that Slurm accepts no more jobs. Wait, and return how many to try next."""
         self._once.say(
             f"Slurm takes no more jobs for now, so steps wait for room: {error}", "limit"
         )
@@ -147,7 +147,7 @@ class Submitter:
     def _sbatch(self, batch: list[_Request]) -> list[Tracked]:
         options, comment = batch[0].options, self._tracker.prefix + secrets.token_hex(6)
         array = [f"--array=0-{len(batch) - 1}"] * (len(batch) > 1)
-        words = [*as_words(options), *array, f"--comment={comment}"]
+        arguments = [*as_words(options), *array, f"--comment={comment}"]
         script, cluster = (
             batch[0].script([request.folder for request in batch]),
             cluster_of(options),
@@ -163,12 +163,12 @@ class Submitter:
                     if listed.comment == comment:
                         return JobId(listed.id.partition("_")[0], listed.cluster)
             tried = True
-            return client.submit(words, script, self._stop)
+            return client.submit(arguments, script, self._stop)
 
-        number, home = self._tracker.patiently(attempt)
-        if home and not cluster:  # a federation has sent it to a sibling
-            self._tracker.clusters.add(home)
-            self._on_cluster(home)
+        number, actual = self._tracker.with_retries(attempt)
+        if actual and not cluster:  # a federation has sent it to a sibling
+            self._tracker.clusters.add(actual)
+            self._on_cluster(actual)
         ids = [f"{number}_{n}" for n in range(len(batch))] if array else [number]
         # squeue names no cluster unless it is asked for one.
-        return self._tracker.follow(JobId(each, home or cluster) for each in ids)
+        return self._tracker.follow(JobId(each, actual or cluster) for each in ids)

@@ -17,7 +17,7 @@ from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger, printable
 
-PATIENCE = 600.0  # seconds for which the controller may be away
+PATIENCE = 600.0  # how many seconds to keep trying an unreachable controller
 _POLL_MOST = 10.0
 _CANCEL_PATIENCE = 20.0
 GONE = "GONE"  # Slurm has forgotten the job
@@ -64,11 +64,14 @@ class Tracked:
 
 
 class Tracker:
-    """The run's jobs. Their comments start with `prefix`, which finds them if an answer is lost."""
+    """Tracks the run's jobs.
+
+    Each job's comment starts with `prefix`, so the job can be found even if sbatch's reply is lost.
+    """
 
     def __init__(self, stop: Stop, least_interval: float) -> None:
         self.prefix = f"cwl-cuda:{secrets.token_hex(6)}:"
-        self.clusters: set[str | None] = set()  # that jobs may have gone to
+        self.clusters: set[str | None] = set()  # the clusters that may have this run's jobs
         self._stop = stop
         self._jobs: set[Tracked] = set()
         self._poller: threading.Thread | None = None
@@ -80,8 +83,8 @@ class Tracker:
         """The number of jobs that have not been seen to end."""
         return len(self._jobs)
 
-    def patiently(self, ask: Callable[[], T]) -> T:
-        """Repeat a question while the controller is away."""
+    def with_retries(self, ask: Callable[[], T]) -> T:
+        """Call `ask`, and retry while the Slurm controller is unreachable."""
         deadline, pause = time.monotonic() + PATIENCE, 0.5
         while True:
             try:
@@ -119,7 +122,10 @@ class Tracker:
             logger.debug("Cancelling: %s", error)
 
     def cancel_all(self, settle: Callable[[], None]) -> None:
-        """Cancel the known jobs, let submitting `settle`, and wait until the queue has none."""
+        """Cancel all the run's jobs, and wait until they have ended.
+
+        `settle` waits for any sbatch call in progress, whose jobs are then cancelled too.
+        """
         deadline = time.monotonic() + _CANCEL_PATIENCE
         cancelled: set[JobId] = set()
         left = [job.key for job in list(self._jobs)]
