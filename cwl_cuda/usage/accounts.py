@@ -1,4 +1,4 @@
-"""The history of leases, read and added up."""
+"""Reads the history of leases and totals the GPU time."""
 
 import glob
 import math
@@ -37,14 +37,14 @@ class _Lease(msgspec.Struct, gc=False):
     step: str
     ended: _Figure = 0
     shared: bool = False
-    nested: bool = False  # it lies within another lease, which has its time
+    nested: bool = False  # inside another lease, which already counts this time
     failed: bool = False
     joules: _Figure | None = None
 
 
 @dataclass
 class Row:
-    """One name's totals. The energy is of those leases for which it was measured."""
+    """The totals of one user, workflow, step or GPU. Energy covers only the measured leases."""
 
     name: str
     gpu_seconds: float = 0
@@ -53,7 +53,7 @@ class Row:
     energy_joules: float | None = None
 
     def add(self, seconds: float, failed: bool, watts: float) -> None:
-        """Count time on GPUs, of which each drew so much; NaN if that is not known."""
+        """Add GPU time. `watts` is the mean power of each GPU, or NaN if it is unknown."""
         self.gpu_seconds += seconds
         if failed:
             self.failed_gpu_seconds += seconds
@@ -61,20 +61,20 @@ class Row:
             self.energy_joules = (self.energy_joules or 0) + watts * seconds
 
 
-class _Tenancies:
-    """The leases that may have shared one GPU, in arrays: there can be a million."""
+class _SharedLeases:
+    """The shared leases on one GPU. They are kept in arrays, since there can be a million."""
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.starts, self.ends, self.watts = array("d"), array("d"), array("d")
         self.failed = bytearray()
 
-    def settle(self) -> None:
-        """Divide each moment among those who had the GPU then."""
+    def split_time(self) -> None:
+        """Split the GPU's time equally among the leases that held it at each moment."""
         starts, ends = self.starts, self.ends
         arrivals, departures = _in_order(starts), _in_order(ends)
-        before = array("d", starts)  # becomes `share` as it was when each tenant came
-        share = 0.0  # the seconds of a tenant who had been there all along
+        before = array("d", starts)  # will hold the value of `share` at each lease's start
+        share = 0.0  # the seconds charged to a lease that had been there from the beginning
         came, last, count = 0, 0.0, len(starts)
         for left, leaving in enumerate(departures):
             end = ends[leaving]
@@ -90,14 +90,14 @@ class _Tenancies:
 
 
 def _in_order(moments: Sequence[float]) -> Sequence[int]:
-    """Return the moments' positions, the earliest's first."""
+    """Return the indices that sort the times, earliest first."""
     return array("L", sorted(range(len(moments)), key=moments.__getitem__))
 
 
 def add_up(folder: str, realm: str, by: str, since: float) -> list[Row]:
     """Return the totals since a moment for each user, workflow, step or GPU, the largest first."""
     rows: dict[str, Row] = {}
-    shared: dict[str, _Tenancies] = defaultdict(_Tenancies)
+    shared: dict[str, _SharedLeases] = defaultdict(_SharedLeases)
     for user, lease in _leases(folder, realm, since):
         start, end, gpus = max(lease.started, since), lease.ended, lease.gpus
         if end < start or lease.nested:
@@ -113,14 +113,14 @@ def add_up(folder: str, realm: str, by: str, since: float) -> list[Row]:
                 row.add((end - start) * len(counted), lease.failed, watts)
                 continue
             for gpu in counted:
-                tenancies = shared[gpu]
-                tenancies.rows.append(row)
-                tenancies.starts.append(start)
-                tenancies.ends.append(end)
-                tenancies.watts.append(watts)
-                tenancies.failed.append(lease.failed)
+                on_gpu = shared[gpu]
+                on_gpu.rows.append(row)
+                on_gpu.starts.append(start)
+                on_gpu.ends.append(end)
+                on_gpu.watts.append(watts)
+                on_gpu.failed.append(lease.failed)
     while shared:
-        shared.popitem()[1].settle()
+        shared.popitem()[1].split_time()
     return sorted(rows.values(), key=lambda row: (-row.gpu_seconds, row.name))
 
 

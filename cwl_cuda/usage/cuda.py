@@ -1,4 +1,4 @@
-"""Work that needs CUDA itself. It runs in a child, so the runner never holds a context."""
+"""Operations that need CUDA. They run in a child process, so the runner holds no CUDA context."""
 
 import importlib.util
 import json
@@ -16,7 +16,7 @@ _TIMEOUT = 120
 
 
 def require_bindings(feature: str) -> None:
-    """Name the extra if it is not installed."""
+    """Raise an error that says how to install cuda-bindings, if it is missing."""
     try:
         found = importlib.util.find_spec("cuda.bindings")
     except ModuleNotFoundError:

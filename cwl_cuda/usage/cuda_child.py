@@ -28,7 +28,7 @@ def _open() -> None:
 
 
 def scrub() -> int:
-    """Take all the memory there is, in ever smaller pieces, and zero each. Exit frees it."""
+    """Allocate and zero all free memory, in ever smaller blocks. It is freed at exit."""
     _open()
     written, size = 0, 1024 * MIB
     while size >= MIB:
@@ -45,7 +45,7 @@ def scrub() -> int:
 
 
 def bandwidth(cpus: frozenset[int]) -> float:
-    """Return the best of several copies from pinned memory, which lands on these CPUs' node."""
+    """Return the GB/s of the fastest of several copies from pinned memory near these CPUs."""
     os.sched_setaffinity(0, cpus)
     _open()
     host = _call(driver.cuMemHostAlloc, _COPY_BYTES, 0)

@@ -1,7 +1,7 @@
-"""The history of leases, written. Each user appends lines of JSON to files of their own.
+"""Writes the history of leases. Each user appends lines of JSON to their own files.
 
-A lease is written when it ends. Until then it has a small file that is touched now and then, which
-stays if its run is killed.
+A lease is appended when it ends. Until then it has a small file that is touched regularly. If the
+run is killed, that file remains, and its modification time stands for the end of the lease.
 """
 
 import contextlib
@@ -21,19 +21,19 @@ VERSION = 1
 VARIABLE = "CWL_CUDA_HISTORY_DIR"
 SYSTEM_FOLDER = "/var/lib/cwl-cuda"
 ENDED, UNENDED = ".jsonl", ".unended"
-_PRECISION = 0.002  # of a lease's length, to which the end of a killed one is known
+_PRECISION = 0.002  # a killed lease's end is known to within this fraction of its length
 _JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 def history_folder() -> tuple[str, bool]:
-    """Return where the history is, and whether that is one user's own."""
+    """Return the history folder, and whether it is private to this user."""
     if named := os.environ.get(VARIABLE):
         return os.path.abspath(named), False
     return (SYSTEM_FOLDER, False) if os.path.isdir(SYSTEM_FOLDER) else (user_state(), True)
 
 
 class History:
-    """One run's way into the history of a realm."""
+    """Writes one run's leases to the history of a realm."""
 
     def __init__(self, realm: str) -> None:
         self._folder = history_folder()[0]
@@ -43,7 +43,7 @@ class History:
         self._once = Once()
 
     def keep_alive(self, lease: dict[str, Any]) -> None:
-        """Note that a lease, which has an `id` and has `started`, still lasts."""
+        """Record that a lease is still held. It must have the keys `id` and `started`."""
         now, last = time.time(), self._beats.get(lease["id"])
         if last and now - last < (now - lease["started"]) * _PRECISION:
             return
@@ -71,7 +71,7 @@ class History:
                 os.unlink(self._unended(lease))
 
     def close(self) -> None:
-        """Let go of the file."""
+        """Close the file."""
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
@@ -80,7 +80,7 @@ class History:
         return f"{self._stem}.{lease['id']}{UNENDED}"
 
     def _open_month(self) -> int:
-        # By host too, since appends from several to one file on NFS would be lost.
+        # One file per host, because NFS can lose data when several hosts append to one file.
         host = re.sub(r"[^\w-]", "_", socket.gethostname())
         stem = f"{self._stem}.{time.strftime('%Y-%m')}.{host}"
         try:
@@ -108,5 +108,5 @@ class History:
 
 
 def _line(lease: dict[str, Any]) -> bytes:
-    """Return a record. It begins a line, so that a torn one before it spoils no other."""
+    """Encode a record. It starts with a newline, so a half-written record cannot damage it."""
     return b"\n" + _JSON.encode({"version": VERSION, **lease}).encode()

@@ -15,7 +15,7 @@ _INTERVAL = 1.0  # seconds. A run of shorter steps never opens the driver.
 
 
 def unasked_gpu_warning(name: str, count: int) -> str:
-    """Return the warning, with the words that mend it."""
+    """Return the warning, with the option that fixes the problem."""
     return printable(
         f"{name} was seen on {plural(count, 'GPU')} that it did not ask for, where it may collide "
         f"with other steps. Give it its own with --for-step {shlex.quote(f'{name}:gpus={count}')}."
@@ -23,7 +23,7 @@ def unasked_gpu_warning(name: str, count: int) -> str:
 
 
 class Lookout:
-    """One thread that looks at who is on the host's GPUs, while such steps run."""
+    """A thread that polls the GPUs' processes while steps without a GPU request are running."""
 
     def __init__(self) -> None:
         self._watched: dict[Callable[[], set[int]], tuple[str, set[str]]] = {}
@@ -34,7 +34,7 @@ class Lookout:
 
     @contextlib.contextmanager
     def watching(self, name: str, members: Callable[[], set[int]]) -> Iterator[set[str]]:
-        """Yield the set that gets the UUIDs of the GPUs on which the step's processes are seen."""
+        """Yield a set that collects the UUIDs of the GPUs that the step's processes use."""
         seen: set[str] = set()
         with self._lock:
             self._watched[members] = name, seen

@@ -13,13 +13,16 @@ from cwl_cuda.base.values import Count, Figure
 from cwl_cuda.hardware.monitor import GpuProcess, Monitor, Reading
 
 INTERVAL = 0.5
-MIN_SAMPLES = 2  # for figures to act on
+MIN_SAMPLES = 2  # fewer samples are too unreliable to base a decision on
 _UNLISTED_MIB = 256  # more memory than this without a process behind it means hidden processes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """One step's figures. A scope is "process" (its own), or "card" (all on its GPUs)."""
+    """One step's measurements.
+
+    A scope is "process" if the value covers only the step, or "card" if it covers the whole GPU.
+    """
 
     gpu_seconds: Figure | None = None
     samples: Count = 0
@@ -32,10 +35,10 @@ class Usage:
 
 
 class Meter:
-    """Adds up the readings of one step's GPUs.
+    """Accumulates the readings of one step's GPUs.
 
-    A process's own figure leaves out managed memory, and what the MPS server holds for it. So
-    while the step is `alone`, it has all that the card has gained on the readings from `before`.
+    The driver's per-process memory leaves out managed memory and memory held by the MPS server. So
+    while the step is `alone` on a GPU, it is charged for all growth since the readings in `before`.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class Meter:
 
     def _add(self, reading: Reading, before: Reading | None) -> None:
         mine = [process for process in reading.processes or () if self._ours[process.pid]]
-        rivals = [process for process in reading.computing if process not in mine]
+        co_tenants = [process for process in reading.computing if process not in mine]
         growth = _unclaimed(reading, mine) - _unclaimed(before, []) if before else 0
         growth *= bool(mine) or growth > _UNLISTED_MIB
         if (
@@ -86,20 +89,20 @@ class Meter:
         if reading.used_mib is not None:
             gained = reading.used_mib - ((before.used_mib or 0) if before else 0)
             self._note_peak("card", max(gained, 0))
-        # Alone on the card, the step has all of the card's figure, which is the steadier.
+        # If the step is alone on the GPU, use the GPU's utilization, which is less noisy.
         rates = [process.utilization for process in mine]
-        if not rivals:
+        if not co_tenants:
             self._note_load("process", reading.utilization and reading.utilization * bool(mine))
         elif None not in rates:
             self._note_load("process", min(100, sum(filter(None, rates))))
         self._note_load("card", reading.utilization)
 
     def usage(self, joules_at_end: float | None) -> Usage:
-        """Return the figures, but for the GPU-seconds."""
+        """Return the measurements. The caller fills in `gpu_seconds`."""
         seen = any(self._ours.values())
         attributed = seen or self._accounted
         memory = "process" if attributed and (self._peak.get("process") or not seen) else "card"
-        # NVML has no rate for a process that has only just come, so a few samples may lack one.
+        # NVML has no utilization for a process that has just started, so some samples lack it.
         rated = 2 * self._load.get("process", (0, 0))[1] > self._samples * len(self.uuids)
         load = "process" if attributed and rated else "card"
         total, count = self._load.get(load, (0, 0))
