@@ -1,1 +1,11 @@
-"""To be described."""
+"""Records what a run did, and presents it.
+
+A report has one record per step, which includes the step's earlier attempts. A tool is the name
+that all the steps of a scatter share.
+
+- `record` defines the report, and reads and writes its JSON file.
+- `failures` and `table` turn it into text.
+- `advice` finds tools that waste GPUs, and `best_change` suggests how to shorten the run.
+- `page` and `timeline` turn it into HTML and SVG.
+- `live` shows progress on the terminal during the run.
+"""

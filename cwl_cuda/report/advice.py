@@ -1,4 +1,4 @@
-"""What a run's figures suggest. No figure, no advice."""
+"""Advice based on a run's measurements. A tool that was not measured gets none."""
 
 import math
 from collections import defaultdict
@@ -17,12 +17,12 @@ _STEP_MIB = 256
 class _Fit(NamedTuple):
     peak_mib: int
     load: float
-    vram_mib: int  # to book
+    vram_mib: int  # the suggested vramMin
     card_mib: int
 
 
 def advise(report: Report) -> list[str]:
-    """Return a sentence for each tool that could do with less."""
+    """Return a sentence for each tool that did not use its GPU or could share one."""
     decided = {each.tool for each in report.sharing}
     found = (
         _unused(name, steps) or (name not in decided and _shareable(name, steps, report))
@@ -44,7 +44,7 @@ def sharing_room(report: Report) -> dict[str, int]:
 def _measured(report: Report) -> dict[str, list[StepRecord]]:
     tools: dict[str, list[StepRecord]] = defaultdict(list)
     for step in report.tries():
-        # A step that failed or was stopped may be the hungriest, so what it used counts.
+        # Failed and stopped steps count too, since they may be the ones that use the most memory.
         measured = step.usage and (step.usage.samples >= MIN_SAMPLES or step.status == "success")
         if step.uuids and (measured or step.cause == GPU_MEMORY):
             tools[step.tool or step.step].append(step)
@@ -52,7 +52,7 @@ def _measured(report: Report) -> dict[str, list[StepRecord]]:
 
 
 def never_used_gpu(step: StepRecord) -> bool:
-    """Tell whether the step was watched for long enough, and had nothing on its GPUs."""
+    """Return True if the step was sampled enough times and never used any GPU memory."""
     usage = step.usage
     return bool(usage and usage.samples >= MIN_SAMPLES and usage.peak_memory_mib == 0)
 

@@ -1,7 +1,7 @@
-"""The one change that would have shortened a run most, judged from its report.
+"""Finds the one change that would have shortened a run the most.
 
-The run is cut into spans in which no step was queued, started or ended. Each change is credited
-with the part of each span that it would have saved.
+The run is split into intervals in which no step was queued, started or ended. For each possible
+change, we add up the part of each interval that it would have saved.
 """
 
 import itertools
@@ -13,9 +13,9 @@ from cwl_cuda.report.advice import advise, sharing_room
 from cwl_cuda.report.record import Report, StepRecord
 
 NO_CHANGE = "Neither sharing, --gpu-count fair nor more cores would have shortened this run much."
-_WORTH = 0.1  # of the run's time
-_LEAST = 1.0  # second
-_SERIAL = 0.3  # the part of a tool's work that more GPUs are taken not to shorten
+_MIN_FRACTION = 0.1  # a change must save this fraction of the run's time
+_MIN_SECONDS = 1.0  # and at least this many seconds
+_SERIAL = 0.3  # the assumed fraction of a tool's work that more GPUs do not speed up
 
 _Change = tuple[str, str]  # its kind, and the tool that it is for
 
@@ -51,7 +51,7 @@ def best_change(report: Report) -> str | None:
         for change, part in credit.items():
             saved[change] += seconds * part
     (kind, tool), seconds = max(saved.items(), key=lambda pair: pair[1], default=(("", ""), 0))
-    if seconds < max(_WORTH * length, _LEAST):
+    if seconds < max(_MIN_FRACTION * length, _MIN_SECONDS):
         return None
     saving = f"That might have saved {duration(seconds)} of {duration(length)}."
     return f"{_REMEDIES[kind].format(tool)} {saving}"

@@ -1,4 +1,4 @@
-"""A report's failures in words, for the end of the log, the terminal and the page alike."""
+"""Describes a report's failures, for the log, the terminal and the HTML page."""
 
 import signal
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ from cwl_cuda.base.causes import OTHER, PHRASES
 from cwl_cuda.base.log import plural, printable
 from cwl_cuda.report.record import GpuRecord, Report, StepRecord
 
-# For each cause, so many steps are shown with their last lines, and so many by a line each.
+# For each cause: how many steps are shown with their last output, and how many are listed at all.
 _IN_FULL, _NAMED = 5, 500
 _EXAMPLES = 5
 
@@ -32,12 +32,12 @@ def describe_failures(report: Report) -> list[str]:
         if len(steps) > _NAMED:
             lines.append(f"  And {len(steps) - _NAMED} more, which --gpu-report records.")
         advice = dict.fromkeys(step.sequel for step in steps if step.sequel)
-        lines += (f"  What to do: {words}" for words in advice)
+        lines += (f"  What to do: {text}" for text in advice)
     return list(map(printable, lines))
 
 
 def describe_repeats(report: Report) -> list[str]:
-    """Return a line for each way in which steps were repeated and then succeeded."""
+    """Summarize the steps that succeeded on a retry, by cause and by kind of retry."""
     moved: dict[tuple[str, str], list[str]] = defaultdict(list)
     for step in report.steps:
         if step.attempts and not step.failed and step.status != "stopped":
@@ -56,7 +56,7 @@ def describe_repeats(report: Report) -> list[str]:
 
 
 def name_of(step: str, inputs: Mapping[str, Any]) -> str:
-    """Return a step's name, with the inputs that tell it from the rest of its scatter."""
+    """Return a step's name, with the inputs that distinguish it within its scatter."""
     listed = ", ".join(f"{name}={value}" for name, value in inputs.items())
     return f"{step} ({listed})" if listed else step
 

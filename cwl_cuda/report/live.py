@@ -27,7 +27,7 @@ class Progress:
     running: int
     waiting: int
     seconds_left: float | None = None
-    at_least: bool = False  # some steps are not in that estimate
+    at_least: bool = False  # the estimate leaves out some steps
     gpus: Sequence[tuple[str, str]] = ()
 
     def phrases(self) -> list[str]:
@@ -57,7 +57,7 @@ def on_terminal() -> bool:
 
 
 class LiveView:
-    """Draws Progress."""
+    """Draws a run's progress at the bottom of the terminal."""
 
     def __init__(self) -> None:
         self._drawn_at = 0.0
@@ -86,7 +86,7 @@ class LiveView:
         _write(f"{out}{_SAVE}{body}{_RESTORE}")
 
     def close(self) -> None:
-        """Give the whole terminal back."""
+        """Erase the view, and restore the terminal's scrolling region."""
         if self._shape:
             _write(_CLEAR)
         self._shape = None
@@ -98,7 +98,7 @@ def _write(text: str) -> None:
 
 
 def _render(progress: Progress, columns: int) -> list[str]:
-    # Here, since a run without a terminal need not pay for the imports.
+    # Imported here, so that a run without a terminal starts faster.
     from rich.console import Console
     from rich.rule import Rule
     from rich.table import Table

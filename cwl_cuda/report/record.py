@@ -1,4 +1,4 @@
-"""The run report, written and read."""
+"""The run report and its JSON file."""
 
 from __future__ import annotations
 
@@ -50,12 +50,12 @@ class AttemptRecord:
     usage: Usage | None = None
     job_id: str | None = None
     exit_code: Count | None = None
-    # The rest is for a failure.
+    # The remaining fields are set only for a failure.
     cause: str | None = None
-    reason: str | None = None  # the line of output, or the message, that tells of it
+    reason: str | None = None  # the output line or message that shows the cause
     log: str | None = None
     last_lines: Sequence[str] = ()
-    sequel: str | None = None  # how it was repeated; or if it was not, what to do
+    sequel: str | None = None  # how it was retried, or else advice for the user
 
     @property
     def failed(self) -> bool:
@@ -64,24 +64,23 @@ class AttemptRecord:
 
     @property
     def held_seconds(self) -> float:
-        """How long it held GPUs, times their number."""
+        """The GPU-seconds: the run time multiplied by the number of GPUs."""
         return (self.run_seconds or 0) * len(self.uuids)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepRecord(AttemptRecord):
-    """One step, by its last attempt."""
+    """One step. The inherited fields describe its last attempt."""
 
     step: str
     tool: str | None = None  # the same for all the steps of a scatter
-    inputs: dict[str, str | int | float | bool | None] = field(
-        default_factory=dict
-    )  # those that it was scattered over
-    gpu_count_min: Count | None = None  # of a range that took all that it could
+    # The inputs that it was scattered over.
+    inputs: dict[str, str | int | float | bool | None] = field(default_factory=dict)
+    gpu_count_min: Count | None = None  # the minimum, if the step took all it could of a range
     attempts: Sequence[AttemptRecord] = ()  # the earlier ones
 
     def tries(self) -> list[StepRecord]:
-        """Return each attempt as if it were a step, the last one last."""
+        """Return each attempt as a StepRecord, oldest first."""
         earlier = (
             StepRecord(step=f"{self.step} (attempt {n})", tool=self.tool or self.step, **vars(each))
             for n, each in enumerate(self.attempts, 1)
@@ -107,7 +106,7 @@ class SharingRecord:
 
 @dataclass(kw_only=True)
 class Report:
-    """One run."""
+    """The record of one run."""
 
     status: str | None = None  # success, permanentFail, temporaryFail or interrupted
     workflow: str | None = None
@@ -155,7 +154,7 @@ class Report:
 
 
 class _Outline(msgspec.Struct):
-    """What a report of any version has. Its steps are not read."""
+    """The fields that every report version has. The steps are left unparsed."""
 
     version: int
     steps: msgspec.Raw = msgspec.Raw()

@@ -23,7 +23,7 @@ def colours(report: Report) -> dict[str, str]:
 
 
 def timeline(report: Report) -> str:
-    """Return the picture; nothing if no step ran."""
+    """Return the SVG, or an empty string if no step ran."""
     bars = [(s.started, s.ended, s) for s in report.tries() if s.started is not None and s.ended]
     if not bars:
         return ""
