@@ -15,7 +15,7 @@ from cwl_cuda.scheduling.claims import Claim
 from cwl_cuda.scheduling.scheduler import Scheduler
 from cwl_cuda.usage import cuda
 
-_MARGIN = 1.05  # by which the best node must beat the worst, to be more than noise
+_MARGIN = 1.05  # a smaller ratio between the best and the worst node is noise
 
 
 def main(argv: list[str]) -> int:
@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
     monitor = Monitor(simulated=False)
     lines = []
     for gpu in (machine.gpus[index] for index in machine.pool):
-        # Under a lease, since another step's copies would spoil the figures, and ours its work.
+        # Take a lease, so that the measurement and other steps do not disturb each other.
         scheduler: Scheduler[SimpleNamespace] = Scheduler(machine, 0, 0)
         with contextlib.closing(Broker(scheduler, machine, monitor, settings)) as broker:
             claim = Claim(candidates=(gpu.index,), count_min=1, count_max=1, policy="first")
@@ -68,7 +68,7 @@ def overrides(machine: Machine, gpu: Gpu, rates: dict[int, float]) -> list[str]:
         ]
     if len(rates) > 1 and rates[best] < _MARGIN * min(rates.values()):
         return [*lines, "  #   No node is clearly the nearest, so there is nothing to override."]
-    # On one socket several nodes measure alike; the firmware's choice among them stands.
+    # The nodes of one socket measure about the same. If so, keep the firmware's choice.
     if gpu.numa_node in rates and rates[gpu.numa_node] * _MARGIN > rates[best]:
         best = gpu.numa_node
     cpus = format_cpus(machine.layout.nodes.get(best, machine.cpus))

@@ -1,4 +1,4 @@
-"""Check the driver, the engines, the state folder and the site file, and name each remedy."""
+"""Check the driver, container engines, state folder and site file, and suggest fixes."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""Run any command under a lease and a placement, as a workflow's step would be."""
+"""Run any command on leased GPUs and nearby CPUs, like a step of a workflow."""
 
 import argparse
 import contextlib
@@ -18,7 +18,7 @@ from cwl_cuda.cli.request import add_request_options, request_of
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import POLICY_VARIABLE, Need
 
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell has them
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # the exit codes that a shell uses
 
 
 class _Attached(LocalBackend):
@@ -44,33 +44,37 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="What to run.")
     args = parser.parse_args(argv)
-    words = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not words:
+    command_line = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command_line:
         parser.error("no command was given. Put it after --.")
-    if not shutil.which(words[0]):
-        print(f"ERROR {words[0]}: no such command, or it is not executable.", file=sys.stderr)
-        return _NOT_EXECUTABLE if os.path.exists(words[0]) else _NOT_FOUND
+    if not shutil.which(command_line[0]):
+        print(
+            f"ERROR {command_line[0]}: no such command, or it is not executable.", file=sys.stderr
+        )
+        return _NOT_EXECUTABLE if os.path.exists(command_line[0]) else _NOT_FOUND
     settings = settings_of(args)
     policy = None if args.gpu_policy else os.environ.get(POLICY_VARIABLE)
     request = replace(request_of(args), share=args.share, policy=policy)
     need = Need(cores_min=args.cores, cores_max=args.cores, gpu=request)
-    command = Command(argv=words, cwd=os.getcwd(), env={**os.environ, **_same_machine(settings)})
+    command = Command(
+        argv=command_line, cwd=os.getcwd(), env={**os.environ, **_same_machine(settings)}
+    )
     caught: list[int] = []
     started = False
 
     def on_signal(number: int) -> None:
-        # A terminal sends Ctrl-C to the command too, which may be a shell that means to go on.
+        # The terminal also sends Ctrl-C to the command, which may handle it and keep running.
         if not (started and number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
             caught.append(number)
             backend.stop.set()
 
     with contextlib.closing(_Attached(settings)) as backend, on_signals(on_signal):
         try:
-            with granted(backend, os.path.basename(words[0]), need) as step:
+            with granted(backend, os.path.basename(command_line[0]), need) as step:
                 started = True
                 code = backend.run(step, command).exit_code or 0  # None only after a signal
         except OSError as error:
-            raise CwlCudaError(f"{words[0]}: cannot run it: {error.strerror}.") from error
+            raise CwlCudaError(f"{command_line[0]}: cannot run it: {error.strerror}.") from error
         except CwlCudaError:
             if not caught:
                 raise
@@ -78,7 +82,7 @@ def main(argv: list[str]) -> int:
 
 
 def _same_machine(settings: Settings) -> dict[str, str]:
-    """Tell a run inside the command which machine its grant is of."""
+    """Return the variables that make a nested run use the same --machine or --simulate."""
     named = {name: getattr(settings, name) for name in ("machine", "simulate")}
     if not any(named.values()):
         return {}

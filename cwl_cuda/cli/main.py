@@ -50,7 +50,7 @@ def main() -> int:
 
 
 def hooked(plain: Callable[[], int]) -> int:
-    """Run `cwltool --enable-ext`; as plain cwltool, if that is one we cannot extend."""
+    """Run `cwltool --enable-ext`. Fall back to plain cwltool if its version is not supported."""
     _collect_seldom()
     try:
         require_supported()
@@ -90,8 +90,8 @@ def _help() -> argparse.ArgumentParser:
 
 
 def _collect_seldom() -> None:
-    # Imports and CWL's schemas make many objects that all stay. The collector would go through
-    # them again and again, and once more at exit.
+    # Imports and CWL's schemas create many long-lived objects. By default the garbage collector
+    # would scan them repeatedly, and once more at exit.
     gc.set_threshold(_COLLECT_AFTER)
     atexit.register(gc.freeze)
 
@@ -99,7 +99,7 @@ def _collect_seldom() -> None:
 def _reporting_errors(work: Callable[[], int]) -> int:
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # or cwltool wraps it to that end, and closes it
+        sys.stdout.reconfigure(encoding="utf-8")  # otherwise cwltool wraps it and later closes it
     try:
         code = work()
         sys.stdout.flush()
@@ -117,7 +117,7 @@ def _reporting_errors(work: Callable[[], int]) -> int:
 
 
 def _open_closed_streams() -> None:
-    """Lead what the caller has closed to /dev/null, or a lease or a log would take its number."""
+    """Reopen closed standard streams on /dev/null, so that no other file gets their numbers."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             fd = os.open(os.devnull, os.O_RDWR)

@@ -26,7 +26,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = OPTIONS)
 
 
 def settings_of(args: argparse.Namespace) -> Settings:
-    """Return the settings that the options, the environment and the site files come to."""
+    """Return the settings from the options, the environment and the site files."""
     return Settings.load(**{name: getattr(args, name, None) for name in OPTIONS})
 
 

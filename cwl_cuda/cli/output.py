@@ -21,7 +21,7 @@ def print_json(content: Any) -> None:
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], figures_from: int = 99
 ) -> None:
-    """Print cells as text, never as markup. In a pipe no line is folded."""
+    """Print a table. Cells are never read as markup, and lines are wrapped only on a terminal."""
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column, heading in enumerate(headings):
         table.add_column(

@@ -27,7 +27,7 @@ from cwl_cuda.runner.cwl.main import parse_arguments, run_cwltool
 from cwl_cuda.runner.cwl.planner import PlannedStep, Planner
 
 Assess = Callable[[Need], tuple[Fit, InstanceType | None]]
-_NO_BEARING = {
+_IRRELEVANT_TO_FIT = {
     "policy",
     "share",
     "cpu_binding",
@@ -35,7 +35,7 @@ _NO_BEARING = {
     "count_max",
     "peers",
     "apis",
-}  # on the fit
+}
 _SIZES = {"cores_min", "ram_min", "tmpdir", "outdir"}
 
 
@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
 
 @contextlib.contextmanager
 def _assessor(settings: Settings, args: argparse.Namespace) -> Iterator[Assess]:
-    """Yield what holds a need against the menu, or else against the back end."""
+    """Yield a function that checks a need against the menu or, without one, the back end."""
     if settings.instance_types:
         menu = load_menu(settings.instance_types)
         yield lambda need: fit_menu(menu, need, settings)
@@ -93,7 +93,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if {"-h", "--help"} & set(argv):
         own.parse_args(["--help"])
     args = parse_arguments(argv, _add_own)
-    # cwltool takes all that follows the document for its inputs. `plan FILE --json` is too natural.
+    # cwltool reads everything after the document as inputs, but `plan FILE --json` should work.
     ours = ("--json", "--constraints-format", *(f"--{spelled(name)}" for name in OPTIONS))
     if any(word.partition("=")[0] in ours for word in args.job_order):
         args, args.job_order = own.parse_known_args(args.job_order, args)
@@ -106,7 +106,7 @@ def _entry(
 ) -> dict[str, Any]:
     need, menu = step.need or Need(cores_min=0), settings.instance_types
     fit, kind = assess(need) if step.need else (Fit(), None)
-    undecided = need.unknown - _NO_BEARING - (set() if menu or args.parallel else _SIZES)
+    undecided = need.unknown - _IRRELEVANT_TO_FIT - (set() if menu or args.parallel else _SIZES)
     fits = False if fit.problem else None if undecided else True
     entry: dict[str, Any] = {
         "step": step.name,
@@ -133,7 +133,7 @@ def _entry(
 def _add_sbatch_options(
     entries: list[dict[str, Any]], steps: list[PlannedStep], assess: Assess, settings: Settings
 ) -> None:
-    cluster = _cluster_at_hand(settings)
+    cluster = _reachable_cluster(settings)
     for entry, step in zip(entries, steps, strict=True):
         entry["sbatch"] = None
         fit, kind = assess(step.need) if step.need else (Fit(), None)
@@ -145,8 +145,8 @@ def _add_sbatch_options(
         cluster.close()
 
 
-def _cluster_at_hand(settings: Settings) -> SlurmBackend | None:
-    """Return the back end if Slurm answers. With a menu, a plan can be made anywhere."""
+def _reachable_cluster(settings: Settings) -> SlurmBackend | None:
+    """Return the Slurm back end, or None if Slurm is unreachable and only the menu is used."""
     try:
         client.require_slurm("slurm", "sinfo")
         client.list_nodes(cluster_of(run_options(settings)))

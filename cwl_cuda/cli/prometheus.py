@@ -13,7 +13,7 @@ _Sample = tuple[dict[str, Any], float | None]
 
 
 def as_metrics(gpus: list[dict[str, Any]], waiting: list[dict[str, Any]]) -> str:
-    """Return the text for what `status --json` prints. What is not known is left out."""
+    """Format the data of `status --json` as metrics. Unknown values are left out."""
 
     def each(value: Any) -> Iterator[_Sample]:
         return ((_labels(gpu), value(gpu)) for gpu in gpus)

@@ -1,4 +1,4 @@
-"""`doctor --dump`: the driver's raw answers and the engines' facts, with nobody named."""
+"""`doctor --dump`: writes the driver's raw answers and the engines' details, anonymized."""
 
 import contextlib
 import ctypes
@@ -52,7 +52,7 @@ class _Recorder:
         if isinstance(value, str | int | float | None):
             return value
         names = [field[0] for field in getattr(value, "_fields_", ())] or list(vars(value))
-        # A union's other readings of its bytes need not be numbers that JSON can hold.
+        # Skip the `double` view of a union, whose value may not be valid in JSON.
         return {name: self._plain(getattr(value, name)) for name in names if name != "dVal"}
 
 
@@ -73,7 +73,7 @@ def write_dump(path: str) -> None:
         "engines": {name: _engine(name) for name in ("docker", "podman") if shutil.which(name)},
         "answers": list(recorder.answers.values()),
     }
-    # A UUID tells one card from all others, as a serial number does.
+    # Replace the UUIDs, since they identify a GPU as a serial number does.
     numbers: dict[str, int] = {}
 
     def anonymous(match: re.Match[str]) -> str:
@@ -91,7 +91,7 @@ def _engine(name: str) -> dict[str, Any] | None:
     return {
         **asdict(facts),
         "cdi_names": sorted(facts.cdi_names),
-        "cannot_pin": bool(facts.cannot_pin),  # its words may hold an address
+        "cannot_pin": bool(facts.cannot_pin),  # the message may contain an address
         **{key: info[key] for key in _INFO if key in info},
         "runtimes": sorted(info.get("Runtimes") or ()),
         "podman_version": (info.get("version") or {}).get("Version"),

@@ -1,4 +1,4 @@
-"""The container engines, judged by the facts that a run goes by."""
+"""Checks the container engines, with the same detection that a run uses."""
 
 import contextlib
 import shutil

@@ -1,4 +1,4 @@
-"""cwltool, the driver, the GPUs and the state folder, judged by the code that a run uses."""
+"""Checks cwltool, the driver, the GPUs and the state folder, with the code that a run uses."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The Slurm set-up. Slurm is asked whether it would take each job, and none is made."""
+"""Checks whether Slurm would accept the run's jobs, without submitting any."""
 
 import contextlib
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def check_slurm(settings: Settings) -> Iterator[Finding]:
             yield Finding(OK if gpus else FAIL, "Slurm", text)
             return
         with contextlib.closing(SlurmBackend(settings)) as backend:
-            # Once, where a run would wait for the controller.
+            # Fail at once if the controller is unreachable. A run would keep trying.
             client.list_nodes(cluster_of(jobspec.run_options(settings)))
             yield _check_job(backend, "a job without a GPU", Need(ram_min=_RAM))
             yield _check_job(backend, "a job with a GPU", Need(ram_min=_RAM, gpu=GpuRequest()))
