@@ -1,7 +1,17 @@
 """Runs each CWL step on the right GPUs, next to the right CPUs.
 
-Names load on first use: the start-up hook and Slurm's nodes import this package, and need
-neither cwltool nor NVML.
+The packages, in the order in which a step passes through them:
+
+- `cli` has the commands, and `runner` connects them to cwltool.
+- `request` describes what a step needs, and `hardware` what the machine has.
+- `scheduling` decides when a step starts, and `placement` picks its GPUs and CPUs.
+- `leases` keeps other runs on the host off those GPUs.
+- `backends` runs the step, with a command line that `launch` builds.
+- `recovery` diagnoses a failure and decides whether to retry.
+- `usage` measures the step, and `report` presents the results.
+
+`base` has the helpers that they all use. The public names below are imported on first use, because
+the start-up hook and Slurm's nodes need neither cwltool nor NVML.
 """
 
 from importlib import import_module
@@ -47,7 +57,7 @@ __all__ = [
     "place",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "backends.base": ("Backend", "Fit", "Outcome", "Step"),
     "backends.local.backend": ("LocalBackend",),
     "base.errors": ("CwlCudaError",),
@@ -65,7 +75,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             if module.startswith("runner."):
                 import_module(f"{__name__}.runner.cwl.shims.compat").require_supported()

@@ -1,7 +1,7 @@
-"""Makes the literal `cwltool --enable-ext` run through this package.
+"""Makes the command `cwltool --enable-ext` run through this package.
 
-cwltool has no plugin entry point. So in a Python that was started with that flag, a .pth file calls
-`install` as cwltool is imported, and `install` has `cwltool.main.main` wrapped.
+cwltool has no plugin entry point. So when Python is started with that flag, a .pth file calls
+`install`, which wraps `cwltool.main.main` as that module is imported.
 """
 
 import functools
@@ -16,7 +16,7 @@ _AS_SCRIPT = "import sys, cwltool.main; sys.exit(cwltool.main.run())"
 
 
 def install() -> None:
-    """Wait for the import."""
+    """Add the import hook that wraps `cwltool.main.main`."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -45,14 +45,14 @@ class _Loader(SourceFileLoader):
             vars(module)["main"] = _wrapped(plain)
 
     def get_code(self, fullname: str) -> CodeType:
-        """Return what `python -m cwltool.main` runs, which never comes to `exec_module`."""
+        """Return the code for `python -m cwltool.main`, which does not call `exec_module`."""
         return compile(_AS_SCRIPT, self.path, "exec")
 
 
 def _wrapped(plain: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(plain)
     def main(*args: Any, **kwargs: Any) -> int:
-        # A program with arguments of its own, such as cwl-cuda itself, gets what it asked for.
+        # A caller that passes its own arguments, such as cwl-cuda itself, gets plain cwltool.
         if kwargs or args not in ((), (sys.argv[1:],)):
             return plain(*args, **kwargs)
         from cwl_cuda.cli.main import hooked

@@ -31,7 +31,7 @@ class BackendContract:
     patience: ClassVar[float] = 120  # seconds, after which a back end is taken to hang
 
     def test_a_command_gets_its_folder_variables_and_streams(self, tmp_path: Path) -> None:
-        """Its words reach it as they are, and not through a shell."""
+        """The arguments reach the command unchanged, and not through a shell."""
         (tmp_path / "in").write_text("input")
         command = Command(
             argv=["sh", "-c", 'echo "$(cat) $WORD $0" > made; echo out; echo err >&2', "a; $b"],
@@ -48,7 +48,7 @@ class BackendContract:
         assert written.items() >= expected.items(), written
 
     def test_an_exit_code_is_no_failure(self, tmp_path: Path) -> None:
-        """The tool's successCodes judge it."""
+        """The back end only reports the exit code. The tool's successCodes decide on success."""
         outcome = self._run(tmp_path, _shell("exit 3", tmp_path))
         assert (outcome.exit_code, outcome.failure) == (3, None), outcome
 

@@ -1,7 +1,7 @@
-"""Importing cwltool from its source, where it is compiled too.
+"""Imports cwltool from its source files, even if a compiled build is installed.
 
-conda-forge builds cwltool with mypyc, whose classes cannot be extended. The `.py` files lie beside
-the compiled ones.
+conda-forge compiles cwltool with mypyc, and compiled classes cannot be subclassed. The `.py` files
+are installed next to the compiled ones.
 """
 
 import os
@@ -17,7 +17,7 @@ from importlib.util import spec_from_file_location
 
 
 def prefer_source() -> None:
-    """Have cwltool imported from source, unless it is too late for that."""
+    """Import cwltool from source from now on, unless a compiled module is already loaded."""
     if _Finder not in sys.meta_path and not compiled_modules():
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
 
