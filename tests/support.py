@@ -164,9 +164,12 @@ def until(condition, seconds=60):
 
 
 def await_file(name):
-    """Return shell that waits, for two minutes at most, until the test makes this file."""
+    """Return shell that waits until the test makes this file, and exits 9 after two minutes."""
     path = Path(name).absolute()
-    return f"i=0; while [ ! -e {path} ] && [ $i -lt 2400 ]; do sleep 0.05; i=`expr $i + 1`; done"
+    return (
+        f"i=0; while [ ! -e {path} ]; do "
+        "[ $i -lt 2400 ] || exit 9; sleep 0.05; i=`expr $i + 1`; done"
+    )
 
 
 def alive(pid):

@@ -223,7 +223,9 @@ def test_parallel_budgets_ram(cli, journal):
 
 def test_a_cpu_step_is_not_held_behind_a_gpu_wait(cli, journal):
     waits = step(tool(journal.script(await_file("cpu-ran")), gpus()), range(3))
-    process = workflow(gpu=waits, cpu=step(tool(f"touch {Path('cpu-ran').absolute()}")))
+    cpu = step(tool(f"touch {Path('cpu-ran').absolute()}"), after="gate")
+    # The gate makes the CPU step ready only once the GPU is taken, in any order of the steps.
+    process = workflow(gpu=waits, gate=step(tool(journal.barrier(1))), cpu=cpu)
     assert cli("--simulate", machine(1), "--parallel", document(process)).code == 0
     assert journal.most_at_once == 1
 
