@@ -195,13 +195,14 @@ def test_a_bad_option_is_refused_before_any_step(cli, journal, option, words):
 def test_a_sick_gpu_fails_no_step(cli, sick, fails, options):
     work = "sleep 0.5" if "--parallel" in options else ":"
     path = scatter(f"! {on(*sick)} || {fails}; {work}", 40)
-    result = cli("--simulate", cards(*[40] * 8), *options, path)
+    # A serial run keeps to one GPU, the smallest, so that has to be the sick one.
+    sizes = [32 if letter in sick and "--parallel" not in options else 40 for letter in "abcdefgh"]
+    result = cli("--simulate", cards(*sizes), *options, path)
     assert result.code == 0 and "ERROR" not in result.err
     assert Counter(entry["status"] for entry in reported().values()) == {"success": 40}
     failed_on = {each["uuids"][0] for e in reported().values() for each in e["attempts"]}
-    assert failed_on <= {f"GPU-{letter}" for letter in sick}
+    assert failed_on == {f"GPU-{letter}" for letter in sick}
     assert result.warnings == result.err.count("is sick") == len(failed_on)
-    assert failed_on or "--parallel" not in options
 
 
 @pytest.mark.parametrize("fails", ["exit 1", ECC])
