@@ -118,7 +118,7 @@ def test_a_gpu_that_cannot_work_keeps_its_index_and_is_out_with_the_reason(
     nvml.set(facts, FULL, {})
     assert granted(cli).out == "GPU-c\n"
     assert words.lower() in cli("status", "--json").json["gpus"][0]["unavailable"].lower()
-    assert granted(cli, "--machine", machine(3), wait=1).out == "GPU-c\n" or "dead" in facts
+    assert granted(cli, "--machine", machine(3), wait=1).out == "GPU-c\n"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
     assert cwl_cuda.discover().pool == (2,)
 
@@ -219,6 +219,10 @@ def test_no_error_of_any_call_is_a_traceback_or_makes_a_full_gpu_idle(cli, nvml,
         assert result.code == 0 or result.refused("NVML says")
         rows = result.json["gpus"] if result.code == 0 else []
         assert all(row["unavailable"] for row in rows if row["uuid"] == "GPU-a"), error
+        if (call, error) == ("nvmlDeviceGetHandleByIndex", "NO_PERMISSION"):
+            assert (result.code, rows) == (0, [])  # a GPU that is denied to us is not listed
+        elif result.code == 0:
+            assert rows[0]["index"] == 0 and rows[0]["unavailable"], error  # even without a UUID
 
 
 def test_a_call_that_hangs_costs_one_warning_and_a_bounded_wait(cli, nvml, monkeypatch):
