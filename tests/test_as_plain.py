@@ -188,7 +188,9 @@ def test_a_signal_to_the_runners_group_reaches_a_step_without_gpus(spawn, number
     pid = until(lambda: Path("pid").exists() and Path("pid").read_text().strip())
     os.killpg(run.pid, number)
     until(lambda: not alive(pid), 10)
-    assert "failed" not in run.result().err
+    result = run.result()
+    assert result.code == (130 if number == signal.SIGINT else -number)
+    assert "failed" not in result.err
 
 
 def test_an_ignored_sigint_stays_ignored(spawn, journal):

@@ -158,7 +158,8 @@ def test_a_steps_name_may_have_accents_and_spaces(cli, typed):
 def test_a_named_site_file_that_matches_no_step_is_a_warning(cli):
     path, text = document(workflow(align=step(tool()))), "steps: {algin: {ram: 1G}}"
     write("config/cwl-cuda/config.yml", text)
-    assert cli(path).warnings == 0
+    usual = cli(path)
+    assert (usual.code, usual.warnings) == (0, 0)
     result = cli("--gpu-config", write("site.yml", text), path)
     assert (result.code, result.warnings) == (0, 1) and "'algin' matches no step" in result.err
 

@@ -88,7 +88,7 @@ def test_three_hundred_stubborn_children_are_gone_in_time(spawn):
     run = spawn("--simulate", machine(), document(tool(script, gpus())))
     until(lambda: pids.exists() and len(pids.read_text().split()) == 300)
     run.terminate()
-    run.result(5)
+    assert run.result(5).code == 15
     assert not any(map(alive, pids.read_text().split()))
 
 

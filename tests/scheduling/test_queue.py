@@ -100,7 +100,9 @@ def test_the_log_counts_the_steps_and_gives_a_time_only_once_one_has_finished(sp
     write("first", "")
     run.await_log("Steps: 1 done")
     write("rest", "")
-    assert re.search(r"1 running, 1 waiting, 0 failed, about [0-9.]+ s left\.", run.result().err)
+    result = run.result()
+    assert result.code == 0
+    assert re.search(r"1 running, 1 waiting, 0 failed, about [0-9.]+ s left\.", result.err)
 
 
 def test_runs_far_back_in_the_queue_are_served_in_their_order(spawn):

@@ -165,13 +165,16 @@ def test_a_step_on_a_gpu_that_it_did_not_ask_for_is_named_and_plan_remembers(spa
     sneak = f"CWL_CUDA_DEVICES=GPU-a; {nvml.allocate(500, 5)}; {await_file('seen')}"
     honest = step(tool(await_file("seen")))
     path = document(workflow(sneak=step(tool(sneak), range(2)), honest=honest))
-    assert "--for-step" not in cli("plan", path).err
+    before = cli("plan", path)
+    assert before.code == 0 and "--for-step" not in before.err
     run = spawn("--parallel", "--parallel-max", 3, path)
     run.await_log("--for-step sneak:gpus=1")
     write("seen", "")
-    assert run.result().err.count("did not ask for") == 1
+    result = run.result()
+    assert (result.code, result.err.count("did not ask for")) == (0, 1)
     assert [bool(entry["warnings"]) for entry in planned(cli, path).values()] == [True, False]
-    assert "did not ask" not in cli("plan", "--for-step", "sneak:gpus=1", path).err
+    mended = cli("plan", "--for-step", "sneak:gpus=1", path)
+    assert mended.code == 0 and "did not ask" not in mended.err
 
 
 @pytest.mark.parametrize(("ids", "mask"), [("uuid", "GPU-b,GPU-a,GPU-c"), ("index", "1,0,2")])

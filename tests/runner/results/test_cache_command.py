@@ -52,7 +52,8 @@ def test_prune_removes_what_no_run_has_used_for_that_long(cli, journal):
 
 def test_prune_spares_what_a_run_is_using_or_making(cli, spawn, journal):
     first = step(tool("echo made", outputs={"out": "stdout"}))
-    cli(*CACHE, document(workflow(first=first, unused=step(tool()))))
+    assert cli(*CACHE, document(workflow(first=first, unused=step(tool())))).code == 0
+    assert totals(cli).keys() == {"first", "unused"}
     second = step(tool(journal.script(f'{await_file("go")}; cat "$1"'))) | {
         "in": {"n": "first/out"}
     }

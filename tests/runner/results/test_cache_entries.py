@@ -161,7 +161,7 @@ def test_a_shared_input_is_read_once_and_a_rerun_reads_nothing(cli, reads):
 def test_a_file_that_had_only_just_changed_is_read_again(cli, journal, reads, monkeypatch):
     monkeypatch.setattr(checksums, "_RECENT", 600)
     argv = (*CACHE, cat(journal), "--reads", path := write("in", "a"))
-    cli(*argv)
+    assert cli(*argv).printed == "a"
     reads.clear()
     assert (cli(*argv).printed, reads, runs(journal)) == ("a", [path], 1)
 
@@ -178,7 +178,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_remembered(monkeypatch, tmp
 )
 def test_damaged_checksums_cost_a_second_read(cli, journal, reads, damage):
     argv = (*CACHE, cat(journal), "--reads", path := write("in", "a"))
-    cli(*argv)
+    assert cli(*argv).printed == "a"
     subprocess.run(f"{damage} cache/*/checksums.v1", shell=True, check=True)
     reads.clear()
     assert (cli(*argv).printed, reads, runs(journal)) == ("a", [path], 1)
@@ -289,6 +289,7 @@ def test_a_secret_counts_by_its_value_and_is_not_kept(cli, journal):
     seen.append(cli(*CACHE, document(process), "--token", "hunter22").printed)
     assert (seen, len(journal.started)) == (["7", "7", "8"], 2)
     assert not any(b"hunter" in p.read_bytes() for p in Path("cache").rglob("*") if p.is_file())
+    assert len(manifests()) == 2
     for manifest in manifests():
         assert (manifest.stat().st_mode | manifest.with_suffix("").stat().st_mode) & 0o077 == 0
 
