@@ -4,7 +4,7 @@
 - `values`, `cpulist`, `links`: parsers for sizes, times, CPU lists and GPU link types.
 - `files`, `yamlfile`: reading and writing files, with errors that give the line.
 - `settings`: all options. `site` reads site files, which hold defaults and GPU overrides.
-- `step_changes`: per-step overrides. `words`: extra arguments for sbatch and container engines.
+- `step_changes`: per-step overrides. `arguments`: extra arguments for sbatch and container engines.
 - `processes`, `marks`: finding all the processes of a step.
 - `causes`, `background`, `plugins`: failure causes, threads and entry points.
 """

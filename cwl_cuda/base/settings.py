@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from cwl_cuda.base import values, words
+from cwl_cuda.base import arguments, values
 from cwl_cuda.base.errors import CwlCudaError, suggest
 from cwl_cuda.base.site import SYSTEM_FILE, USER_CAP, GpuOverride, read_site_file, site_files
 from cwl_cuda.base.step_changes import StepChange, for_step, parse_changes
@@ -118,7 +118,10 @@ class Settings:
         "any also repeats a failure of no known cause. Default: known.",
     )
     engine_args: str | None = _option(
-        None, words.engine_args, "'WORDS'", "More arguments for the container engine. They add up."
+        None,
+        arguments.engine_args,
+        "'ARGUMENTS'",
+        "More arguments for the container engine. They add up.",
     )
     scrub_gpus: bool = _switch("Overwrite a GPU's free memory before its lease is released.")
     gpu_report: str | None = _file("RUN.json", "Record placements and usage in this file.")
@@ -133,7 +136,7 @@ class Settings:
         100, values.whole(1), "N", "The most jobs to have in Slurm's queue."
     )
     sbatch: str | None = _option(
-        None, words.sbatch_options, "'WORDS'", "More options for sbatch. They add up."
+        None, arguments.sbatch_options, "'ARGUMENTS'", "More options for sbatch. They add up."
     )
     slurm_memory: str = _option(
         "total",

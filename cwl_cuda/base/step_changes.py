@@ -8,7 +8,7 @@ from typing import Any
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from cwl_cuda.base import values, words
+from cwl_cuda.base import arguments, values
 from cwl_cuda.base.errors import nearest, suggest
 
 
@@ -31,8 +31,8 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "ram": values.mebibytes,
     "time": values.whole_seconds,
     "retries": values.whole(),
-    "engine-args": words.engine_args,
-    "sbatch": words.sbatch_options,
+    "engine-args": arguments.engine_args,
+    "sbatch": arguments.sbatch_options,
 }
 _FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" hints
     "vramMin": "vram",

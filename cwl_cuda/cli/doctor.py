@@ -2,12 +2,12 @@
 
 import itertools
 
+from cwl_cuda.base.arguments import attach_arguments
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import check_writable
 from cwl_cuda.base.log import printable
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.site import site_files
-from cwl_cuda.base.words import attach_words
 from cwl_cuda.cli.checks.dump import write_dump
 from cwl_cuda.cli.checks.engines import check_engines
 from cwl_cuda.cli.checks.findings import FAIL, OK, Finding
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         text = "The engine for --image, in place of Docker."
         parser.add_argument(flag, dest="engine", action="store_const", const=engine, help=text)
     parser.add_argument("--dump", metavar="FILE", help="Write the raw facts, for a bug report.")
-    args = parser.parse_args(attach_words(argv))
+    args = parser.parse_args(attach_arguments(argv))
     if args.dump:
         check_writable(args.dump, "dump")
         write_dump(args.dump)

@@ -11,7 +11,7 @@ from cwl_cuda.cli.output import print_json
 from cwl_cuda.cli.request import add_request_options, request_of
 from cwl_cuda.hardware.load import open_machine
 from cwl_cuda.hardware.machine import Machine
-from cwl_cuda.placement.choose import is_blind, is_bounded, load_policy
+from cwl_cuda.placement.choose import is_bounded, lacks_links, load_policy
 from cwl_cuda.placement.cpus import memory_nodes, why_unpinned
 from cwl_cuda.placement.place import Placement, check_indices, place_request
 from cwl_cuda.placement.policies.pack import pack
@@ -19,7 +19,7 @@ from cwl_cuda.placement.policies.spread import spread
 
 _RULES: dict[object, str] = {
     pack: "the best weakest link, then the best sum of links, then the fewest NUMA nodes, then "
-    "the least bandwidth cut from the GPUs left free",
+    "the least memory, then the least bandwidth cut from the GPUs left free",
     spread: "the most NUMA nodes, then the weakest links, then the farthest from busy GPUs",
 }
 
@@ -69,8 +69,9 @@ def _explain(
 ) -> Iterator[str]:
     chosen = placement.indices
     yield f"Chose {list(chosen)} of the free and fitting GPUs {candidates}."
-    if is_blind(machine, policy):
-        yield "The links are unknown, so these are the first free."
+    if lacks_links(machine, policy):
+        which = "with the least memory" if load_policy(policy) is pack else "that come first"
+        yield f"The links are unknown, so these are the free GPUs {which}."
         return
     rule = _RULES.get(load_policy(policy))
     yield f"Policy {policy}{f': {rule}' if rule else ''}."

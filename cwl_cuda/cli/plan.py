@@ -11,7 +11,7 @@ from cwl_cuda.backends.base import Fit, load_backend
 from cwl_cuda.backends.menu_fit import fit_menu
 from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.backend import SlurmBackend
-from cwl_cuda.backends.slurm.jobspec import as_words, job_options, run_options
+from cwl_cuda.backends.slurm.jobspec import as_arguments, job_options, run_options
 from cwl_cuda.backends.slurm.submitter import cluster_of
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger, logging_to_stderr, printable
@@ -140,7 +140,7 @@ def _add_sbatch_options(
         if step.need and not fit.refused:
             job = step.name, step.need, fit.count_max
             options = cluster.options_for(*job) if cluster else job_options(*job, kind, settings)
-            entry["sbatch"] = as_words(options)
+            entry["sbatch"] = as_arguments(options)
     if cluster:
         cluster.close()
 

@@ -17,7 +17,7 @@ from cwl_cuda.base.log import logger
 from cwl_cuda.base.values import MIB, Version
 from cwl_cuda.hardware.machine import DEAD, IN_MIG_MODE, Gpu, Machine, instance_of, short_bus_id
 from cwl_cuda.hardware.nvml import (
-    CALL_PATIENCE,
+    CALL_TIMEOUT,
     NO_PERMISSION,
     NOT_SUPPORTED,
     GpuLostError,
@@ -36,7 +36,7 @@ _MASK_WORDS = 4096 // _WORD_BITS
 
 def read_host(nvml: Nvml, sysfs: Sysfs) -> Machine:
     """Return the GPUs that the device cgroup allows, numbered as CUDA numbers them."""
-    with nvml.bounded(CALL_PATIENCE):
+    with nvml.bounded(CALL_TIMEOUT):
         return _read_host(nvml, sysfs)
 
 

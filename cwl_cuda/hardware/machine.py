@@ -97,7 +97,7 @@ class Machine:
         return tuple(tuple(bandwidth(self.link(a, b) or "") for b in span) for a in span)
 
     @functools.cached_property
-    def memory_mates(self) -> Mapping[int, tuple[int, ...]]:
+    def shares_memory_with(self) -> Mapping[int, tuple[int, ...]]:
         """For each MIG compute instance that shares its memory, the instances it shares it with."""
         parts = [gpu for gpu in self.gpus if gpu.gpu_instance is not None]
         found = {

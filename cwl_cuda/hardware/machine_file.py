@@ -128,7 +128,7 @@ def machine_as_json(machine: Machine) -> dict[str, Any]:
     def text(value: object) -> str | None:
         return None if value is None else str(value)
 
-    gpus, mates = [], machine.memory_mates
+    gpus, mates = [], machine.shares_memory_with
     for gpu in (gpu for gpu in machine.gpus if gpu.parent is None):
         entry: dict[str, Any] = {
             "uuid": gpu.uuid,

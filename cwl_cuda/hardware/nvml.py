@@ -13,7 +13,7 @@ from cwl_cuda.base.log import logger
 from cwl_cuda.base.values import MIB
 
 NOT_SUPPORTED, NO_PERMISSION, TIMEOUT, UNKNOWN = 3, 4, 10, 999  # some of NVML's error codes
-INIT_PATIENCE, CALL_PATIENCE = 30.0, 5.0  # seconds
+INIT_TIMEOUT, CALL_TIMEOUT = 30.0, 5.0  # seconds
 _NO_DRIVER = "Install the NVIDIA driver, or try the workflow with --simulate dgx-a100."
 _REMEDIES = {
     NO_PERMISSION: "Ask for access to /dev/nvidia*.",
@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 
     value: Any = None
     code: int = 0
-    words: str = ""
+    message: str = ""
 
 
 class Nvml:
@@ -52,13 +52,13 @@ class Nvml:
         self._listener = listener
         self._timeout = threading.local()
         self._hung: set[tuple[str, str]] = set()
-        with self.bounded(INIT_PATIENCE):
-            _, code, words = self.answer("nvmlInit")
+        with self.bounded(INIT_TIMEOUT):
+            _, code, message = self.answer("nvmlInit")
         if code:
             # pynvml has its own text for error 18. Use the driver's, which people search for.
-            words = (code == 18 and self.ask("nvmlErrorString", code)) or words
+            message = (code == 18 and self.ask("nvmlErrorString", code)) or message
             raise CwlCudaError(
-                f'the NVIDIA driver cannot be used: NVML says "{words}". '
+                f'the NVIDIA driver cannot be used: NVML says "{message}". '
                 f"{_REMEDIES.get(code, _NO_DRIVER)}"
             )
 
@@ -88,7 +88,7 @@ class Nvml:
             self._hung.add(key)
             found = Answer(None, TIMEOUT, f"no answer in {seconds:g} s")
             if function != "nvmlInit":
-                logger.warning("The NVIDIA driver gave %s to %s.", found.words, function)
+                logger.warning("The NVIDIA driver gave %s to %s.", found.message, function)
         if self._listener:
             self._listener(function, args, kwargs, found)
         return found
@@ -103,9 +103,9 @@ class Nvml:
 
     def call(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Return NVML's answer, or None where it has none. A lost GPU raises GpuLostError."""
-        value, code, words = self.answer(function, *args, **kwargs)
+        value, code, message = self.answer(function, *args, **kwargs)
         if code in _GONE:
-            raise GpuLostError(f'NVML says "{words}"')
+            raise GpuLostError(f'NVML says "{message}"')
         return value
 
     def ask(self, function: str, *args: Any) -> Any:
@@ -129,9 +129,9 @@ class Nvml:
 
     def require_alive(self, handle: Any) -> None:
         """Raise GpuLostError for a GPU that cannot even tell its UUID."""
-        _, code, words = self.answer("nvmlDeviceGetUUID", handle)
+        _, code, message = self.answer("nvmlDeviceGetUUID", handle)
         if code in (*_GONE, UNKNOWN):
-            raise GpuLostError(f'NVML says "{words}"')
+            raise GpuLostError(f'NVML says "{message}"')
 
     def processes(self, kind: str, handle: Any) -> list[Any] | None:
         """Return the "Compute", "Graphics" or "MPSCompute" processes. R470 has the older call."""

@@ -98,7 +98,7 @@ class Outsiders:
 
     def verdict(self, leased: Collection[int]) -> Verdict:
         """Classify the pool's GPUs from the readings. `leased` holds the GPUs that have a lease."""
-        mates = self._machine.memory_mates
+        mates = self._machine.shares_memory_with
         unleased = [
             gpu
             for gpu in self._machine.pool

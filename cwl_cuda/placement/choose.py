@@ -40,7 +40,7 @@ def choose_gpus(
     if count == 0:
         return ()
     function = load_policy(policy)
-    if is_blind(machine, policy):
+    if lacks_links(machine, policy):
         if function is pack:
             by_size = sorted(candidates, key=lambda index: machine.gpus[index].memory_mib or 0)
             candidates = by_size[:count]
@@ -54,7 +54,7 @@ def choose_gpus(
     return tuple(index for index in machine.pool if index in chosen)
 
 
-def is_blind(machine: Machine, policy: str | Policy) -> bool:
+def lacks_links(machine: Machine, policy: str | Policy) -> bool:
     """Return True if the policy needs the GPU links, and they are unknown on this machine."""
     return machine.links is None and load_policy(policy) in (pack, spread)
 
@@ -81,7 +81,7 @@ def _ask(
     function: Policy, name: object, machine: Machine, candidates: tuple[int, ...], count: int
 ) -> list[int]:
     subject = f"the GPU policy {getattr(name, '__name__', name)!r}"
-    remedy = "Mend the policy, or choose another with --gpu-policy."
+    remedy = "Fix the policy, or choose another with --gpu-policy."
     try:
         answer = function(machine, candidates, count)
     except Exception as error:

@@ -7,12 +7,12 @@ from cwl_cuda.base import values
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger, plural
 from cwl_cuda.hardware.machine import Machine
-from cwl_cuda.placement.choose import Policy, choose_gpus, is_blind, load_policy
+from cwl_cuda.placement.choose import Policy, choose_gpus, lacks_links, load_policy
 from cwl_cuda.placement.cpus import choose_cpus
 from cwl_cuda.placement.eligibility import assess
 from cwl_cuda.request.model import GpuRequest
 
-BLIND = "The links between this machine's GPUs are unknown, so the first free GPUs are taken."
+BLIND = "The links between this machine's GPUs are unknown, so they cannot guide the choice."
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def place_request(
             f"cannot place {request.describe()} on the {plural(len(candidates), 'free GPU')} "
             f"that fit, {candidates}. Ask for less, or wait for the busy ones."
         )
-    if count and len(machine.pool) > 1 and is_blind(machine, policy):
+    if count and len(machine.pool) > 1 and lacks_links(machine, policy):
         logger.warning(BLIND)
     cpus = choose_cpus(machine, indices, cpu_binding, cores)
     gpus = [machine.gpus[index] for index in indices]

@@ -23,7 +23,7 @@ class Rules:
     why_none: str = ""  # why there are no retries, in a sentence
 
     @property
-    def most_tries(self) -> int:
+    def max_tries(self) -> int:
         """How often a step may fail for reasons that could be its own or its GPU's."""
         return max(self.retries, _MAX_MOVES) + 1 if self.retries else 1
 
@@ -48,7 +48,7 @@ class Failure:
 class Plan:
     """The next attempt's need, and a message. If `need` is None, the message is advice instead."""
 
-    words: str
+    message: str
     need: Need | None = None
     pause: float = 0
 
@@ -58,7 +58,7 @@ def plan_next(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> P
     plan = _remedy(failure, rules, fits)
     if plan.need is None:
         return plan
-    out_of_tries = failure.tries >= rules.most_tries and failure.cause in (
+    out_of_tries = failure.tries >= rules.max_tries and failure.cause in (
         causes.GPU_FAULT,
         causes.OTHER,
     )

@@ -56,7 +56,7 @@ class Block:
         known = FIELDS[self.kind]
         return ((name, known[name], value) for name, value in self.content.items() if name in known)
 
-    def strays(self) -> dict[str, str]:
+    def unknown_fields(self) -> dict[str, str]:
         """Return a message for each unknown field. Fields with a namespace are ignored."""
         known = FIELDS[self.kind]
         other = Kind.PLACEMENT if self.kind is Kind.CUDA else Kind.CUDA

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
 
-from cwl_cuda.base import values, words
+from cwl_cuda.base import arguments, values
 from cwl_cuda.base.background import in_background
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import MAX_BYTES, decode, read_text
@@ -129,7 +129,7 @@ def _read_type(name: str, node: Node) -> InstanceType:
 def _options(node: Node | None) -> tuple[str, ...]:
     if node is None:
         return ()
-    return tuple(words.split_words(node.parse_arguments(words.sbatch_options)))
+    return tuple(arguments.split_arguments(node.parse_arguments(arguments.sbatch_options)))
 
 
 def _version(block: Node, key: str, parse: Callable[[str], values.Version]) -> Any:

@@ -216,11 +216,11 @@ class Broker:
         line = min(lines, key=lambda line: (line.aside, line), default=None)
         # A step that lacks only cores does not wait for GPUs, because they would stay idle.
         gpus = sorted(set(line.candidates) - self.outside.taken) if line and line.wanted else []
-        if line is None or not (gpus or line.held_outside):
+        if line is None or not (gpus or line.blocked_externally):
             self.withdraw()
             return
         content = self._describe_wait(line, lines)
-        alone = not (self.outside.leases or self.outside.waits or line.held_outside)
+        alone = not (self.outside.leases or self.outside.waits or line.blocked_externally)
         if alone and time.time() - line.first.since < _MIN_WAIT_TO_PUBLISH:
             self.withdraw()
             return

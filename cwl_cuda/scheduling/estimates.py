@@ -31,7 +31,7 @@ class Measurement:
     card_mib: int | None = None
     peak_mib: int | None = None
     load: float | None = None  # mean utilisation, in percent
-    company: int = 1  # the most steps on its GPU at once
+    peak_tenants: int = 1  # the most steps on its GPU at once
     clashed: bool = False  # it was the first step on its GPU to run out of memory
     survived: bool = False  # it succeeded, though a step beside it ran out of memory
 
@@ -48,7 +48,7 @@ class Estimate:
 
 def estimate(steps: Sequence[Measurement]) -> Estimate:
     """Return how the next steps may share, given the earlier ones, oldest first."""
-    clashed = [step.clashed for step in steps[-REMEMBERED:] if step.company > 1]
+    clashed = [step.clashed for step in steps[-REMEMBERED:] if step.peak_tenants > 1]
     if sum(clashed) >= _CHANCE_CLASHES + len(clashed) / _FREQUENT:
         return Estimate("clashes", "its steps often ran out of memory beside each other")
     steps = steps[-_WINDOW:]
@@ -72,7 +72,9 @@ def estimate(steps: Sequence[Measurement]) -> Estimate:
     if by_memory < 2:
         return Estimate("large", figures)
     # Allow twice as many steps as have run well together, so a wrong estimate costs little.
-    succeeded_together = (step.company for step in steps if not (step.clashed or step.survived))
+    succeeded_together = (
+        step.peak_tenants for step in steps if not (step.clashed or step.survived)
+    )
     slots = 2 * max(succeeded_together, default=1)
     tenant = Tenant(slots=slots, vram_mib=vram, load=load)
     return Estimate("shares", figures, tenant, min(by_memory, by_load))

@@ -28,12 +28,12 @@ class QueuedStep(Generic[T]):
     gpus: tuple[int, ...] = ()
     cpus: frozenset[int] = frozenset()
     tenant: Tenant = field(default_factory=Tenant)  # the claim's, or the estimate for its tool
-    company: int = 1  # the most steps of this run that were on its GPU at once
+    peak_tenants: int = 1  # the most steps of this run that were on its GPU at once
 
     @property
     def alone(self) -> bool:
         """Whether no other step has been on its GPUs, as far as is known."""
-        return self.company == 1 and not self.tenant.share
+        return self.peak_tenants == 1 and not self.tenant.share
 
     def __lt__(self, other: QueuedStep[T]) -> bool:
         return (self.rank, self.turn) < (other.rank, other.turn)
@@ -54,7 +54,7 @@ class WaitingLine(Generic[T]):
     wanted: int = 0  # how many GPUs it waits for; 0 if it lacks only cores or RAM
     aside: bool = False  # free GPUs would not be enough, so other runs may take them
     capped: bool = False  # it is blocked by the host's per-user cap
-    held_outside: bool = False  # it would wait even if this run held nothing
+    blocked_externally: bool = False  # it would wait even if this run held nothing
 
     @property
     def first(self) -> QueuedStep[T]:
@@ -79,7 +79,7 @@ class WaitingLine(Generic[T]):
     @property
     def keeps_gpus(self) -> bool:
         """Whether freed GPUs are kept for it. They are not if something else outside blocks it."""
-        return self.starving and not (self.aside and self.held_outside)
+        return self.starving and not (self.aside and self.blocked_externally)
 
     def __lt__(self, other: WaitingLine[T]) -> bool:
         if self.promoted != other.promoted:

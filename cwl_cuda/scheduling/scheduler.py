@@ -214,7 +214,7 @@ class Scheduler(Generic[T]):
         for gpu in gpus:
             self._tenants[gpu].append(entry)
             for holder in self._tenants[gpu]:
-                holder.company = max(holder.company, len(self._tenants[gpu]))
+                holder.peak_tenants = max(holder.peak_tenants, len(self._tenants[gpu]))
         if entry.claim.cpu_binding == "exclusive":
             self._exclusive_cpus |= cpus
 
@@ -227,7 +227,7 @@ class Scheduler(Generic[T]):
         starving lines.
         """
         claim = line.claim
-        line.wanted, line.aside, line.capped, line.held_outside = 0, False, False, False
+        line.wanted, line.aside, line.capped, line.blocked_externally = 0, False, False, False
         if not claim.count_max:
             return (), frozenset()
         line.candidates = self._candidates(claim)
@@ -236,7 +236,7 @@ class Scheduler(Generic[T]):
         reachable = [gpu for gpu in view.open_to(tenant, line.candidates) if gpu not in reserved]
         count = self._largest_count(claim, reachable, _user_limit(reachable, view.outside))
         if count is None:
-            line.wanted, line.held_outside = claim.count_min, True
+            line.wanted, line.blocked_externally = claim.count_min, True
             line.capped = view.outside.user_room < claim.count_min
             line.aside = line.capped or not self.can_avoid(claim, view.outside.drained)
             return None
@@ -256,10 +256,12 @@ class Scheduler(Generic[T]):
             return choice
         line.wanted = count
         if claim.cpu_binding == "exclusive":
-            line.held_outside = self._place(claim, reachable, count, view, set()) is None
-            line.aside |= line.held_outside or bool(self._least_loaded(claim, free, count, view))
+            line.blocked_externally = self._place(claim, reachable, count, view, set()) is None
+            line.aside |= line.blocked_externally or bool(
+                self._least_loaded(claim, free, count, view)
+            )
         if promised and not any(self._tenants.values()):
-            line.held_outside = True
+            line.blocked_externally = True
         return None
 
     def _room(self, outside: ExternalUse) -> tuple[float, float]:
@@ -291,7 +293,7 @@ class Scheduler(Generic[T]):
         rivals: list[tuple[int, int]] = []
         cores, ram = self._cores - claim.cores, self._ram - claim.ram
         for other in sorted(self._lines.values()):
-            if other.held_outside or set(other.claim.candidates).isdisjoint(free):
+            if other.blocked_externally or set(other.claim.candidates).isdisjoint(free):
                 continue
             for rival in (entry.claim for entry in other.entries[other is line : len(free) + 1]):
                 if rival.cores <= cores and rival.ram <= ram:
@@ -322,7 +324,7 @@ class Scheduler(Generic[T]):
 
     def _has_memory_for(self, tenant: Tenant, gpu: int, view: ExternalUseByGpu) -> bool:
         """Check that the tenant fits in the memory that MIG compute instances share."""
-        if not (mates := self._machine.memory_mates.get(gpu)):
+        if not (mates := self._machine.shares_memory_with.get(gpu)):
             return True
         own = (entry.tenant for each in (gpu, *mates) for entry in self._tenants[each])
         theirs = (other for each in (gpu, *mates) for other in view.tenants[each])

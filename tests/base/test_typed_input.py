@@ -12,8 +12,8 @@ from support import EXAMPLES, document, gpus, machine, step, tool, workflow, wri
 from cwl_cuda import Settings
 from cwl_cuda.backends.slurm import jobspec
 from cwl_cuda.base import values
+from cwl_cuda.base.arguments import without_replaced_mounts
 from cwl_cuda.base.step_changes import combine, parse_changes
-from cwl_cuda.base.words import without_replaced_mounts
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_decimal_comma_in_a_menu_is_refused(cli):
 
 
 def sbatch_arguments(settings):
-    return jobspec.as_words(jobspec.run_options(settings))
+    return jobspec.as_arguments(jobspec.run_options(settings))
 
 
 def test_sbatch_options_add_up_and_a_later_one_wins(monkeypatch):

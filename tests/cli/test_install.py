@@ -231,7 +231,9 @@ def test_an_ascii_locale(spawn, monkeypatch, argv):
 
 def test_the_manuals_python_examples_run(monkeypatch):
     monkeypatch.chdir(ROOT)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/extending.md").read_text(), re.S
+    )
     placed, ran = (check(BIN / "python", "-c", block) for block in blocks)
     assert placed.startswith("(1, 2) ('GPU-sim-1', 'GPU-sim-2')") and "b: GPUs GPU-sim-" in ran
 
@@ -239,7 +241,7 @@ def test_the_manuals_python_examples_run(monkeypatch):
 def test_the_manual_lists_every_option():
     from cwl_cuda.base.settings import OPTIONS, spelled
 
-    manual = (ROOT / "docs/options.md").read_text()
+    manual = (ROOT / "docs/reference/options.md").read_text()
     assert [name for name in OPTIONS if f"`--{spelled(name)}" not in manual] == []
 
 

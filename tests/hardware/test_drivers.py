@@ -54,9 +54,9 @@ def test_each_kind_of_host_runs_a_step_and_reads_its_own_machine_file_and_dump(c
     assert cli(*REPORT, "--gpu-wait", 0, document(tool(requirements=gpus()))).code == 0
     described = cli("devices", "--json").json
     loaded = cwl_cuda.load_machine(write("m.json", described))
-    assert (loaded.pool, loaded.memory_mates) == (
+    assert (loaded.pool, loaded.shares_memory_with) == (
         cwl_cuda.discover().pool,
-        cwl_cuda.discover().memory_mates,
+        cwl_cuda.discover().shares_memory_with,
     )
     status = cli("status", "--json").json
     assert cli("doctor", "--dump", "dump.json").code == 0
@@ -226,8 +226,8 @@ def test_no_error_of_any_call_is_a_traceback_or_makes_a_full_gpu_idle(cli, nvml,
 
 
 def test_a_call_that_hangs_costs_one_warning_and_a_bounded_wait(cli, nvml, monkeypatch):
-    monkeypatch.setattr(discovery, "CALL_PATIENCE", 0.5)
-    monkeypatch.setattr("cwl_cuda.hardware.nvml.INIT_PATIENCE", 0.5)
+    monkeypatch.setattr(discovery, "CALL_TIMEOUT", 0.5)
+    monkeypatch.setattr("cwl_cuda.hardware.nvml.INIT_TIMEOUT", 0.5)
     nvml.set({}, {}, hang=["nvmlDeviceGetNvLinkState"])
     result = granted(cli, "-n", 2)
     assert (result.out, result.warnings) == ("GPU-a,GPU-b\n", 1)

@@ -170,7 +170,7 @@ def test_a_policys_wrong_answer_is_refused(answer):
             raise answer
         return answer
 
-    with pytest.raises(CwlCudaError, match=r"the GPU policy 'policy' .* Mend the policy"):
+    with pytest.raises(CwlCudaError, match=r"the GPU policy 'policy' .* Fix the policy"):
         place(load_machine("pcie-2socket"), 2, free=[1, 2, 3], policy=policy)
 
 
@@ -233,3 +233,13 @@ def test_pack_leaves_the_large_cards_free(links):
     host = replace(host, gpus=tuple(replace(gpu, numa_node=0) for gpu in host.gpus))
     host = host if links else replace(host, links=None)
     assert (place(host, 1).indices, place(host, 2).indices) == ((1,), (1, 3))
+
+
+@pytest.mark.parametrize(
+    ("policy", "chosen", "reason"), [("pack", 1, "least memory"), ("spread", 0, "come first")]
+)
+def test_place_says_how_it_chose_when_the_links_are_unknown(cli, policy, chosen, reason):
+    gpus = [{"uuid": f"GPU-{size}", "memory_mib": size} for size in (81920, 16384)]
+    path = write("machine.json", {"version": 1, "gpus": gpus})
+    found = cli("place", "--simulate", path, "--gpu-policy", policy, "--json").json
+    assert found["indices"] == [chosen] and reason in found["why"][1]

@@ -130,7 +130,7 @@ def test_gpu_memory_goes_alone_then_larger_and_never_to_an_equal_card():
         plan("gpu-memory", gpu_mib=40960, largest_mib=81920, fits=False),
         plan("gpu-memory"),
     ):
-        assert last.need is None and "No card is enough" in last.words
+        assert last.need is None and "No card is enough" in last.message
 
 
 def test_ram_grows_from_what_the_step_had():

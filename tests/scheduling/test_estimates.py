@@ -12,8 +12,8 @@ def used(peak, load=10, **more):
     return Measurement(card_mib=40000, peak_mib=peak, load=load, **more)
 
 
-SMALL, HUNGRY, CLASH = used(4000), used(39000), Measurement(company=4, clashed=True)
-SHARER = used(4000, company=4)
+SMALL, HUNGRY, CLASH = used(4000), used(39000), Measurement(peak_tenants=4, clashed=True)
+SHARER = used(4000, peak_tenants=4)
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,17 @@ def test_rare_clashes_do_not_end_the_sharing_of_a_long_run():
 
 
 def test_the_number_on_a_card_doubles_as_steps_get_on_together():
-    companies = [[SMALL], [SMALL, used(4000, company=2)], [SMALL, used(4000, company=2), CLASH]]
+    companies = [
+        [SMALL],
+        [SMALL, used(4000, peak_tenants=2)],
+        [SMALL, used(4000, peak_tenants=2), CLASH],
+    ]
     assert [estimate(steps).tenant.slots for steps in companies] == [2, 4, 4]
 
 
 def test_a_step_whose_neighbour_ran_out_of_memory_does_not_raise_the_number():
-    survivor = used(4000, company=4, survived=True)
-    assert estimate([used(4000, company=2), CLASH, survivor]).tenant.slots == 4
+    survivor = used(4000, peak_tenants=4, survived=True)
+    assert estimate([used(4000, peak_tenants=2), CLASH, survivor]).tenant.slots == 4
     assert estimate([CLASH, survivor]).tenant.slots == 2
 
 

@@ -25,7 +25,7 @@ from cwl_cuda.hardware.monitor import Monitor
 from cwl_cuda.hardware.nvml import Nvml
 from cwl_cuda.hardware.sysfs import allowed_cpus
 from cwl_cuda.leases.store import LEASE_VARIABLE
-from cwl_cuda.placement.choose import is_blind, is_bounded, load_policy
+from cwl_cuda.placement.choose import is_bounded, lacks_links, load_policy
 from cwl_cuda.placement.eligibility import assess, unchecked
 from cwl_cuda.placement.place import BLIND
 from cwl_cuda.request.model import GpuRequest, Need
@@ -177,7 +177,7 @@ class Admission:
                 key="unchecked",
             )
         if len(gpus) > 1 and (
-            is_blind(machine, policy) or (request.link_min and not machine.links)
+            lacks_links(machine, policy) or (request.link_min and not machine.links)
         ):
             self._once.say(BLIND)
         elif is_bounded(machine, gpus, count, policy):
@@ -213,10 +213,14 @@ class Admission:
     def _review_waits(self, broker: Broker) -> Iterator[Step]:
         now = time.monotonic()
         lines = list(self.scheduler.lines)
-        self._held_since = {ln: self._held_since.get(ln, now) for ln in lines if ln.held_outside}
+        self._held_since = {
+            ln: self._held_since.get(ln, now) for ln in lines if ln.blocked_externally
+        }
         self._announced &= self._held_since.keys()
         if self._budget:
-            self._suggest_options([ln.claim for ln in lines if ln.wanted and not ln.held_outside])
+            self._suggest_options(
+                [ln.claim for ln in lines if ln.wanted and not ln.blocked_externally]
+            )
         patience = self._settings.gpu_wait
         for line, since in self._held_since.items():
             gives_up = patience is not None and now - since >= patience

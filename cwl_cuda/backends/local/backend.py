@@ -219,7 +219,7 @@ class LocalBackend(Backend):
             host=self._host,
             gpus=grant.gpus,
             cpus=format_cpus(binding.cpus) or None,
-            shared=entry.company > 1 if step.shares_on_estimate else grant.shared,
+            shared=entry.peak_tenants > 1 if step.shares_on_estimate else grant.shared,
             usage=usage and replace(usage, gpu_seconds=gpu_seconds),
         )
         lease.close(keep=keep)
@@ -248,7 +248,7 @@ class LocalBackend(Backend):
         # A step that is retried alone does not share, but it shows how much the tool can use.
         measured = entry.claim.tool or (step.attempt > 1 and self._sharing.knows(step.tool))
         if measured and step.tool and len(outcome.gpus) == 1:
-            self._sharing.learn(step.tool, outcome, entry.company, cause)
+            self._sharing.learn(step.tool, outcome, entry.peak_tenants, cause)
 
     def sharing(self) -> list[SharingRecord]:
         """Return what --steps-per-gpu auto has decided."""

@@ -28,17 +28,17 @@ class AutoSharing:
         self._shared_oom_at: dict[str, float] = {}  # by UUID
         self._once = Once()
 
-    def learn(self, tool: str, outcome: Outcome, company: int, cause: str | None) -> None:
+    def learn(self, tool: str, outcome: Outcome, peak_tenants: int, cause: str | None) -> None:
         """Update the tool's estimate from a finished step. `cause` is None for a success."""
         earlier = self._estimates.get(tool)
-        measurement = self._measure(outcome, company, cause)
+        measurement = self._measure(outcome, peak_tenants, cause)
         if measurement is None:
             return
         steps = self._steps[tool]
         if earlier and earlier.kind == "shares" and not (measurement.peak_mib or cause):
             # The step succeeded, but has no measurement of its own. Reuse the last one.
             last = next(step for step in reversed(steps) if step.peak_mib)
-            measurement = replace(last, company=company, survived=measurement.survived)
+            measurement = replace(last, peak_tenants=peak_tenants, survived=measurement.survived)
         steps.append(measurement)
         self._estimates[tool] = found = estimate(list(steps))
         self._scheduler.set_estimate(tool, found.tenant)
@@ -53,29 +53,31 @@ class AutoSharing:
         """Return what was decided last for each tool."""
         return [_record(tool, found) for tool, found in self._estimates.items()]
 
-    def _measure(self, outcome: Outcome, company: int, cause: str | None) -> Measurement | None:
+    def _measure(
+        self, outcome: Outcome, peak_tenants: int, cause: str | None
+    ) -> Measurement | None:
         (gpu,) = outcome.gpus
         assert gpu.index is not None
         overlapped_oom = (outcome.started or 0) < self._shared_oom_at.get(gpu.uuid, 0)
-        if cause == GPU_MEMORY and company > 1:
+        if cause == GPU_MEMORY and peak_tenants > 1:
             # A large step that is still on the GPU would make every new step fail too.
             self._scheduler.mark_full(gpu.index)
             # All the steps on the GPU may fail together. Count that as one failure.
             if overlapped_oom:
                 return None
             self._shared_oom_at[gpu.uuid] = time.time()
-            return Measurement(company=company, clashed=True)
+            return Measurement(peak_tenants=peak_tenants, clashed=True)
         if cause:  # it ended early, so its measurements are unreliable
             return None
         usage = outcome.usage or Usage()
-        own = company == 1 or usage.memory_scope == usage.utilization_scope == "process"
+        own = peak_tenants == 1 or usage.memory_scope == usage.utilization_scope == "process"
         if usage.samples < MIN_SAMPLES or not own:
-            return Measurement(company=company, survived=overlapped_oom)
+            return Measurement(peak_tenants=peak_tenants, survived=overlapped_oom)
         return Measurement(
             card_mib=gpu.memory_mib,
             peak_mib=usage.peak_memory_mib,
             load=usage.mean_utilization,
-            company=company,
+            peak_tenants=peak_tenants,
             survived=overlapped_oom,
         )
 

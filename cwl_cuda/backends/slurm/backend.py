@@ -153,7 +153,7 @@ class SlurmBackend(RemoteBackend):
             job = self._submit(step, options, folder)
         except CwlCudaError as error:
             if not self.stop.is_set():
-                asked = jobspec.as_words(
+                asked = jobspec.as_arguments(
                     {k: v for k, v in options.items() if k not in jobspec.COMMON}
                 )
                 return Outcome(failure=f"Slurm did not take the job ({' '.join(asked)}): {error}")

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from cwl_cuda.backends.slurm import spool, stepfile
+from cwl_cuda.base.arguments import split_arguments
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.base.words import split_words
 from cwl_cuda.request.instances import InstanceType
 from cwl_cuda.request.model import Need
 
@@ -50,11 +50,11 @@ _GPU_OPTIONS = ("--gpus", "--gpus-per-node", "--gpus-per-task")
 _GPU_ENTRY = re.compile(r"(?:gres[:/])?(?:gpu|shard|mps)\b")
 
 
-def parse_options(words: Iterable[str]) -> Options:
+def parse_options(arguments: Iterable[str]) -> Options:
     """Read checked arguments. A later option replaces an earlier one, as in `merge`."""
     options: list[Options] = []
     name = ""
-    for word in words:
+    for word in arguments:
         if not word.startswith("-"):
             options[-1] = {name: word}
             continue
@@ -64,7 +64,7 @@ def parse_options(words: Iterable[str]) -> Options:
     return merge(*options)
 
 
-def as_words(options: Options) -> list[str]:
+def as_arguments(options: Options) -> list[str]:
     """Return the options as arguments for sbatch."""
     return [
         name if value is None else f"{name}{'=' * name.startswith('--')}{value}"
@@ -117,7 +117,7 @@ def job_options(
 
 def run_options(settings: Settings) -> Options:
     """Return the options of --sbatch."""
-    return parse_options(split_words(settings.sbatch) if settings.sbatch else ())
+    return parse_options(split_arguments(settings.sbatch) if settings.sbatch else ())
 
 
 def _own_options(

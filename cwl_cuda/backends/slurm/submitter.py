@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.client import ControllerAwayError, JobId, LimitError
-from cwl_cuda.backends.slurm.jobspec import Options, as_words
+from cwl_cuda.backends.slurm.jobspec import Options, as_arguments
 from cwl_cuda.backends.slurm.tracker import Tracked, Tracker
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.background import start_thread
@@ -147,7 +147,7 @@ class Submitter:
     def _sbatch(self, batch: list[_Request]) -> list[Tracked]:
         options, comment = batch[0].options, self._tracker.prefix + secrets.token_hex(6)
         array = [f"--array=0-{len(batch) - 1}"] * (len(batch) > 1)
-        arguments = [*as_words(options), *array, f"--comment={comment}"]
+        arguments = [*as_arguments(options), *array, f"--comment={comment}"]
         script, cluster = (
             batch[0].script([request.folder for request in batch]),
             cluster_of(options),

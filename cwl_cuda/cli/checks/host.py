@@ -105,7 +105,7 @@ def _pool(machine: Machine, held: dict[int, str], taken: dict[int, str]) -> Iter
         yield Finding(
             WARN,
             "links",
-            "unknown, so the first free GPUs are taken. Give them in a --machine file.",
+            "unknown, so they cannot guide placement. Give them in a --machine file.",
         )
 
 

@@ -13,10 +13,10 @@ from cwl_cuda.backends.local.backend import LocalBackend
 from cwl_cuda.backends.local.engine_facts import ask, engine_info
 from cwl_cuda.backends.single import granted
 from cwl_cuda.backends.stop import on_signals
+from cwl_cuda.base.arguments import split_arguments
 from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.base.words import split_words
 from cwl_cuda.cli.checks.findings import FAIL, NOTE, OK, Finding
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import GpuRequest, Need
@@ -93,7 +93,7 @@ def _probe(settings: Settings, engine: str, image: str) -> tuple[Outcome, str, s
             time_limit=_LIMIT,
         )
         outcome = backend.run(
-            step, command.with_engine_args(split_words(settings.engine_args or ""))
+            step, command.with_engine_args(split_arguments(settings.engine_args or ""))
         )
         return outcome, out.read_text(errors="replace"), err.read_text(errors="replace")
 

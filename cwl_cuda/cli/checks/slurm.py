@@ -42,10 +42,10 @@ def _check_job(backend: SlurmBackend, what: str, need: Need) -> Finding:
         return Finding(level, "Slurm", f"{what} cannot run: {fit.problem}")
     options = backend.options_for("cwl-cuda-doctor", need, fit.count_max)
     shown = " ".join(
-        jobspec.as_words({k: v for k, v in options.items() if k not in jobspec.COMMON})
+        jobspec.as_arguments({k: v for k, v in options.items() if k not in jobspec.COMMON})
     )
     try:
-        client.test_submit(jobspec.as_words(options))
+        client.test_submit(jobspec.as_arguments(options))
     except client.LimitError as error:
         return Finding(WARN, "Slurm", f"{what} would wait for room: {error}")
     except CwlCudaError as error:

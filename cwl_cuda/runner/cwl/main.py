@@ -14,9 +14,9 @@ from cwltool.context import LoadingContext
 from cwltool.executors import JobExecutor
 from schema_salad.exceptions import ValidationException
 
+from cwl_cuda.base.arguments import attach_arguments
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logging_to_stderr
-from cwl_cuda.base.words import attach_words
 from cwl_cuda.runner.cwl.documents.loading import loading_context
 from cwl_cuda.runner.cwl.documents.schemas import register_schemas
 from cwl_cuda.runner.cwl.shims.arguments import cwltool_parser
@@ -33,7 +33,7 @@ def parse_arguments(
 
     vars(parser)["error"] = short_error  # the usage that argparse prints first fills a screen
     argcomplete.autocomplete(parser)
-    args = parser.parse_args(attach_words(os.environ.get("CWLTOOL_OPTIONS", "").split() + argv))
+    args = parser.parse_args(attach_arguments(os.environ.get("CWLTOOL_OPTIONS", "").split() + argv))
     if args.record_container_id and not args.cidfile_dir:
         args.cidfile_dir = os.getcwd()
     return args

@@ -12,12 +12,12 @@ from typing import Any
 
 from cwltool.process import Process
 
+from cwl_cuda.base.arguments import split_arguments, without_replaced_mounts
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.base.log import logger, printable
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.step_changes import combine, parse_changes, read_values
-from cwl_cuda.base.words import split_words, without_replaced_mounts
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.changes import NEED_A_GPU
 from cwl_cuda.request.dialects import Kind
@@ -78,7 +78,7 @@ def change_command(command: Command, tool: GpuTool, settings: Settings) -> Comma
 def engine_args_of(tool: GpuTool, settings: Settings) -> list[str]:
     """Return the extra arguments for a tool's container engine."""
     texts = filter(None, (settings.engine_args, tool.changes.get("engine-args")))
-    return without_replaced_mounts([word for text in texts for word in split_words(text)])
+    return without_replaced_mounts([word for text in texts for word in split_arguments(text)])
 
 
 def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any]) -> str | None:

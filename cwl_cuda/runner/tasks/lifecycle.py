@@ -282,12 +282,12 @@ class Lifecycle:
             if plan.need and not self._backend.ending:
                 self._retry(task, plan, plan.need)
             else:
-                self._fail(task, _NO_TIME if plan.need else plan.words)
+                self._fail(task, _NO_TIME if plan.need else plan.message)
 
     def _retry(self, task: Task, plan: Plan, need: Need) -> None:
         failed = task.attempts[-1]
-        failed.sequel, failed.outputs, failed.held_log = plan.words, None, []
-        logger.info("[job %s] is tried again %s", task.name, plan.words)
+        failed.sequel, failed.outputs, failed.held_log = plan.message, None, []
+        logger.info("[job %s] is tried again %s", task.name, plan.message)
         if failed.folder and task.call.context.rm_tmpdir:
             remove_tree(failed.folder)
         step = self._add_attempt(task, need, time.time())

@@ -73,7 +73,7 @@ class Retries:
         if cause not in (GPU_FAULT, OTHER) or not gpus:
             return [*self._decide(self._health.end_streaks(gpus)), (task, self._plan(task))]
         self._testify(task, gpus, False)
-        if _tries(task) >= self.rules(task).most_tries:
+        if _tries(task) >= self.rules(task).max_tries:
             return [(task, self._plan(task))]
         suspects = blamed(attempt) if cause == GPU_FAULT else self._health.note_failure(task, gpus)
         if accused := self._avoidable(attempt, suspects):

@@ -202,7 +202,7 @@ def test_peers_come_after_the_steps_own_gpu_and_are_not_leased(spawn, cli, ids, 
 def test_the_guides_commands_run(cli, page, printed):
     os.symlink(EXAMPLES, "examples")
     commands = re.findall(
-        r"^\$ cwl-cuda (.*)", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE
+        r"^\$ cwl-cuda (.*)", (ROOT / f"docs/guides/{page}.md").read_text(), re.MULTILINE
     )
     results = [cli(*shlex.split(command)) for command in commands]
     assert [result.code for result in results] == [0] * len(commands)

@@ -223,7 +223,7 @@ def test_a_nodes_output_takes_bounded_room_and_a_gap_is_marked(tmp_path):
 
 def test_the_manuals_campaign_goes_from_failure_to_finish(spawn):
     os.symlink(ROOT / "examples", "examples")
-    page = (ROOT / "docs/failures.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/guides/failures.md").read_text().replace("\\\n", "")
     first, report, second = (
         spawn(*shlex.split(command)).result()
         for command in re.findall(r"^\$ cwl-cuda (.*)", page, re.MULTILINE)

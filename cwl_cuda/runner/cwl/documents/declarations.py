@@ -37,7 +37,7 @@ class Checker:
                 raise CwlCudaError(cannot_honour(block, name))
             self._once.say(f"{cannot_honour(block, name)} The hint is ignored.", (line, block.kind))
             return
-        for field, message in block.strays().items():
+        for field, message in block.unknown_fields().items():
             if block.required:
                 raise CwlCudaError(message)
             self._once.say(f"{message} The field is ignored.", (line, field))
@@ -59,7 +59,7 @@ class Checker:
                 self.check(block, name, namespaces)
                 if kind is not Kind.FOREIGN:
                     entry["class"] = kind.uri
-                    for field in block.strays():
+                    for field in block.unknown_fields():
                         del entry[field]
 
 

@@ -15,7 +15,7 @@ _GRANT_VALUE = re.compile(
 )
 
 
-def attach_words(argv: list[str]) -> list[str]:
+def attach_arguments(argv: list[str]) -> list[str]:
     """Rewrite `--sbatch VALUE` as `--sbatch=VALUE`, or argparse would read VALUE as an option."""
 
     def joined() -> Iterator[str]:
@@ -27,7 +27,7 @@ def attach_words(argv: list[str]) -> list[str]:
     return list(joined())
 
 
-def split_words(text: str) -> list[str]:
+def split_arguments(text: str) -> list[str]:
     """Split as a shell would, with nothing expanded."""
     words = shlex.shlex(text, posix=True)
     words.whitespace_split, words.commenters = True, ""
@@ -40,7 +40,7 @@ def split_words(text: str) -> list[str]:
 
 def engine_args(text: str) -> str:
     """Reject container engine arguments that would change the grant or hide the container."""
-    for word in split_words(text):
+    for word in split_arguments(text):
         flag, _, value = word.partition("=") if word.startswith("--") else (word, "", word)
         if flag in _GRANT_FLAGS or _GRANT_VALUE.search(value):
             raise ValueError(
@@ -90,7 +90,7 @@ _OWN_SBATCH = {
 
 def sbatch_options(text: str) -> str:
     """Validate the user's extra options for sbatch."""
-    words = split_words(text)
+    words = split_arguments(text)
     for before, word in zip(["", *words], words, strict=False):
         flag = word.partition("=")[0] if word.startswith("--") else word[:2]
         for name, (shortest, letter) in _OWN_SBATCH.items():
