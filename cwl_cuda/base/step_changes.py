@@ -49,8 +49,9 @@ _FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" h
 ARGUMENT_KEYS = ("engine-args", "sbatch")
 _QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 # A comma ends a value. In engine-args and sbatch, it does so only if one of our keys follows it.
+_ANY_KEY = "|".join(KEYS).replace("-", "[-_]")
 _PAIR = re.compile(
-    rf"\s*(engine-args|sbatch)\s*=(.*?)(?:,(?=\s*(?:{'|'.join(KEYS)})=)|$)|([^,]+)(?:,|$)"
+    rf"\s*(engine[-_]args|sbatch)\s*=(.*?)(?:,(?=\s*(?:(?:{_ANY_KEY})\s*=|$))|$)|([^,]+)(?:,|$)"
 )
 
 
@@ -113,7 +114,10 @@ def _parse_change(line: str) -> StepChange:
 
 def _refuse_swallowed_key(value: str) -> None:
     """Reject `sbatch=--qos=x,gpu=2`, where a mistyped key would become part of the value."""
-    for word in re.findall(r",\s*([A-Za-z_-]+)=", re.sub(_QUOTED, "", value)):
+    unquoted = re.sub(_QUOTED, "", value)
+    if spaced := re.search(rf"(?<!-e)(?<!--env)(?<!,)\s({_ANY_KEY})=", unquoted):
+        raise ValueError(f"put a comma before {spaced[1]}, or quotes around it if it is no key.")
+    for word in re.findall(r",\s*([A-Za-z_-]+)=", unquoted):
         near = word != "mode" and (_FIELDS.get(word) or nearest(word, KEYS))  # a mount has a mode
         if near:
             raise ValueError(

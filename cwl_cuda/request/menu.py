@@ -6,7 +6,7 @@ from typing import Any
 
 from cwl_cuda.base import arguments, values
 from cwl_cuda.base.background import in_background
-from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.errors import CwlCudaError, nearest
 from cwl_cuda.base.files import MAX_BYTES, decode, read_text
 from cwl_cuda.base.log import logger, without_credentials
 from cwl_cuda.base.yamlfile import Node, parse_yaml
@@ -15,6 +15,14 @@ from cwl_cuda.request.instances import InstanceType
 TIMEOUT = 15.0
 _WHAT = "menu of instance types"
 _KEYS = ("VCPUs", "RAM", "Price", "GPU", "CUDA", "Slurm")
+_GPU_KEYS = ("DeviceCount", "VRAM", "HardwareTarget", "HardwareCapability", "DriverVersion")
+_USUAL_NAMES = {
+    "memory": "RAM",
+    "mem": "RAM",
+    "cpus": "VCPUs",
+    "cores": "VCPUs",
+    "count": "DeviceCount",
+}
 
 
 class _MalformedVersionError(Exception):
@@ -98,6 +106,9 @@ def _read_type(name: str, node: Node) -> InstanceType:
     empty = Node({}, node.source, node.line)
     # A cluster's exported configuration has both blocks, the unused one full of zeros.
     blocks = [keys[key] for key in ("GPU", "CUDA") if key in keys]
+    _refuse_misspellings(node, (*_KEYS, "Preemptible"))
+    for block in blocks:
+        _refuse_misspellings(block, _GPU_KEYS)
     gpu = next((block for block in blocks if block.get("DeviceCount", values.whole())), empty)
     if (gpu.get("Stack", str) or "cuda").lower() != "cuda":
         gpu = empty
@@ -124,6 +135,16 @@ def _read_type(name: str, node: Node) -> InstanceType:
         options=_options(slurm.mapping().get("Options")),
         max_seconds=slurm.get("MaxTime", values.slurm_seconds),
     )
+
+
+def _refuse_misspellings(node: Node, known: tuple[str, ...]) -> None:
+    """Other keys are allowed, since Arvados has more. But a misspelt limit would count as none."""
+    missing = [name for name in known if name not in node.mapping()]
+    for key in (key for key in node.key_nodes() if key.value not in known):
+        written = str(key.value)
+        meant = _USUAL_NAMES.get(written.lower()) or nearest(written, missing)
+        if meant in missing:
+            raise key.error(f"unknown key {written!r}. Did you mean {meant}?")
 
 
 def _options(node: Node | None) -> tuple[str, ...]:

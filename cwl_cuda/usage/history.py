@@ -58,7 +58,7 @@ class History:
             self._warn(error)
 
     def add(self, lease: dict[str, Any]) -> None:
-        """Record a lease that has `ended`."""
+        """Append a finished lease to this month's history."""
         try:
             if self._fd is None:
                 self._fd = self._open_month()

@@ -107,7 +107,7 @@ def test_sbatch_options_add_up_and_a_later_one_wins(monkeypatch):
 
 def test_repeated_options_add_up_on_the_command_line(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr("cwl_cuda.cli.run.run_cwltool", lambda *args: seen.append(args[2]) or 0)
+    monkeypatch.setattr("cwl_cuda.cli.run.run_cwltool", lambda *args, **options: seen.append(args[2]) or 0)
     cli(
         "--engine-args",
         "-v /a:/a",
@@ -189,3 +189,35 @@ def test_a_report_of_millions_of_empty_objects_needs_little_memory(spawn):
 def test_a_huge_value_is_not_echoed_whole(cli, form, value):
     result = cli("devices", "--gpu-config", write("site.yml", form % json.dumps(value)))
     assert result.refused("site.yml:1") and len(result.err) < 1000
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("engine-args=--ipc=host,ram = 2G", {"engine-args": "--ipc=host", "ram": "2G"}),
+        ("engine_args=-v /a:/a:ro,z", {"engine-args": "-v /a:/a:ro,z"}),
+        ("engine-args=-e model=large", {"engine-args": "-e model=large"}),
+        ("sbatch=--qos=a,", {"sbatch": "--qos=a"}),
+    ],
+)
+def test_a_list_of_arguments_ends_where_it_was_meant_to(written, expected):
+    assert dict(parse_changes(f"*:{written}")[0].written) == expected
+
+
+def test_a_key_after_a_space_does_not_become_an_argument():
+    with pytest.raises(ValueError, match="put a comma before ram"):
+        parse_changes("*:engine-args=--ipc=host ram=2G")
+
+
+def test_a_later_mount_replaces_an_earlier_one_of_another_form():
+    arguments = ["-v", "/a:/d", "--mount", "type=bind,dst=/d,src=/b", "--mount=src=/c,target=/d"]
+    assert without_replaced_mounts(arguments) == arguments[-1:]
+
+
+@pytest.mark.parametrize(
+    ("entry", "meant"),
+    [({"Ram": "1GiB"}, "RAM"), ({"Memory": "1GiB"}, "RAM"), ({"GPU": {"Count": 2}}, "DeviceCount")],
+)
+def test_a_misspelt_limit_in_a_menu_is_refused(cli, entry, meant):
+    menu = write("menu.yml", {"small": {"VCPUs": 4, **entry}})
+    assert cli("plan", "--instance-types", menu, document(tool())).refused(f"Did you mean {meant}?")
