@@ -259,3 +259,29 @@ class Result:
         for word in words:
             assert word in " ".join(self.err.split()), self.err
         return True
+
+
+def sheet(*rows, name="samples.csv"):
+    """Write a sample sheet, and return the options that run it into the folder `out`."""
+    return "--samples", write(name, "".join(f"{row}\n" for row in rows)), "--outdir", "out"
+
+
+def stage(script, requirements=None, name="out.txt", **more):
+    """Return a tool whose output is a file. The sample is $1, and the file before it is $2."""
+    inputs = {
+        "sample": {"type": "string", "inputBinding": {"position": 1}},
+        "before": {"type": "File?", "inputBinding": {"position": 2}},
+    }
+    files = {"inputs": inputs, "stdout": name, "outputs": {"out": "stdout"}}
+    return tool(script, requirements, **files | more)
+
+
+def pipeline(inputs=(), **stages):
+    """Return a workflow for one sample, in which each stage feeds the next."""
+    sources = [{}, *({"before": f"{name}/out"} for name in stages)]
+    steps = {
+        name: {"run": run, "in": {"sample": "sample", **source}, "out": ["out"]}
+        for (name, run), source in zip(stages.items(), sources, strict=False)
+    }
+    outputs = {"result": {"type": "File", "outputSource": f"{list(stages)[-1]}/out"}}
+    return {**workflow(**steps), "inputs": {"sample": "string", **dict(inputs)}, "outputs": outputs}

@@ -88,6 +88,7 @@ class Step:
     shares_on_estimate: bool = False
     avoid_gpus: frozenset[GpuRecord] = frozenset()  # it failed there; avoided if others fit
     avoid_hosts: frozenset[str] = frozenset()
+    cancelled: bool = False  # set while `run` lasts, to end this one step as a stop would
     grant: Grant | None = None  # set by `ready`, where the back end knows the GPUs by then
 
 
@@ -163,6 +164,10 @@ class Backend(abc.ABC):
         shape = (size, step.fit.count_min, step.fit.count_max, step.avoid_hosts, step.avoid_gpus)
         self._queue.add(step, step.rank, shape, wants_gpus=step.fit.count_max > 0)
 
+    def withdraw(self, step: Step) -> bool:
+        """Take a waiting step out of the queue. Return False if it is not there."""
+        return self._queue.remove(step)
+
     def ready(self) -> list[Step]:
         """Return the steps that start now. Called every `poll_seconds` while any waits."""
         started = []
@@ -197,7 +202,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def run(self, step: Step, command: Command) -> Outcome:
-        """Run the command to its end, or until `self.stop` is set."""
+        """Run the command to its end, or until `self.stop` or `step.cancelled` is set."""
 
     def release(self, step: Step) -> None:
         """Take back what `ready` gave the step, whether or not it ran."""

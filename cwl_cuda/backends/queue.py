@@ -48,6 +48,18 @@ class StepQueue(Generic[T]):
         self._length += 1
         self.gpu_steps += wants_gpus
 
+    def remove(self, step: T) -> bool:
+        """Take a step out of the queue. Return False if it is not there."""
+        for key, line in self._lines.items():
+            if len(others := [entry for entry in line if entry[2] is not step]) < len(line):
+                line[:] = sorted(others)
+                self._length -= 1
+                self.gpu_steps -= key[1]
+                if not line:
+                    del self._lines[key]
+                return True
+        return False
+
     def take(self, try_to_start: Callable[[T], Shortage | None]) -> T | None:
         """Remove and return the next step for which `try_to_start` reports no shortage."""
         first_lacks = None

@@ -1,6 +1,7 @@
 """Reading the files that users name, and writing the ones that they keep."""
 
 import contextlib
+import fcntl
 import os
 import secrets
 import shutil
@@ -107,3 +108,12 @@ def check_version(found: int, known: int, where: str, what: str) -> None:
             f"{where}: this {what} has version {found}, and this cwl-cuda reads up to "
             f"version {known}. Upgrade cwl-cuda."
         )
+
+
+def try_lock(fd: int, kind: int) -> bool:
+    """Try to take a lock without waiting. Return True on success."""
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -46,6 +46,9 @@ def _switch(text: str) -> bool:
 class Settings:
     """Every option's value. `Settings.load` also reads the environment and the site files."""
 
+    samples: str | None = _file(
+        "SHEET", "Run the workflow for each sample of this CSV or TSV file."
+    )
     machine: str | None = _file("FILE", "Trust this description of the host in place of NVML.")
     simulate: str | None = _file(
         "NAME_OR_FILE",

@@ -19,7 +19,7 @@ VERSION = 1
 MAX_NUMA_NODE = 4095
 SYSTEM_FILE = "/etc/cwl-cuda/config.yml"
 USER_CAP = "max-gpus-per-user"
-_PATHS = ("machine", "simulate", "instance-types", "slurm-prologue")
+_PATHS = ("samples", "machine", "simulate", "instance-types", "slurm-prologue")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from cwl_cuda.backends.slurm.backend import SlurmBackend
 from cwl_cuda.backends.slurm.jobspec import as_arguments, job_options, run_options
 from cwl_cuda.backends.slurm.submitter import cluster_of
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.log import logger, logging_to_stderr, printable
+from cwl_cuda.base.log import logger, logging_to_stderr, plural, printable
 from cwl_cuda.base.settings import OPTIONS, Settings, spelled
 from cwl_cuda.base.values import MIB
 from cwl_cuda.cli.options import add_options, settings_of
@@ -25,6 +25,7 @@ from cwl_cuda.request.menu import load_menu
 from cwl_cuda.request.model import Need
 from cwl_cuda.runner.cwl.main import parse_arguments, run_cwltool
 from cwl_cuda.runner.cwl.planner import PlannedStep, Planner
+from cwl_cuda.runner.samples.loading import load_samples
 
 Assess = Callable[[Need], tuple[Fit, InstanceType | None]]
 _IRRELEVANT_TO_FIT = {
@@ -44,7 +45,14 @@ def main(argv: list[str]) -> int:
     args = _parse(argv)
     with logging_to_stderr(args.debug):
         settings = settings_of(args)
-    planner = Planner(settings)
+    samples: list[str] = []
+
+    def check_sheet(*run: Any) -> None:
+        if settings.samples:
+            samples.extend(each.name for each in load_samples(settings.samples, *run).samples)
+
+    args.parallel |= bool(settings.samples)
+    planner = Planner(settings, check_sheet)
     code = run_cwltool(args, argv, planner, input_required=False)
     if code or planner.steps is None:
         return code
@@ -55,8 +63,10 @@ def main(argv: list[str]) -> int:
     for warning in (warning for entry in entries for warning in entry["warnings"]):
         print(f"WARNING {warning}", file=sys.stderr)
     if args.json:
-        print_json({"steps": entries})
+        print_json({"steps": entries} | ({"samples": samples} if samples else {}))
     else:
+        if samples:
+            print(f"The sheet is in order. Each of its {plural(len(samples), 'sample')} runs:")
         _print(entries, bool(settings.instance_types))
     return int(any(entry["fits"] is False and entry["required"] for entry in entries))
 

@@ -1,4 +1,4 @@
-"""Show what a run used, from the file that --gpu-report wrote."""
+"""Show what a run did and used: a recorded run, also while it runs, or a --gpu-report file."""
 
 import os
 
@@ -9,26 +9,46 @@ from cwl_cuda.cli.options import command_parser
 from cwl_cuda.cli.output import print_table
 from cwl_cuda.report import table
 from cwl_cuda.report.best_change import all_advice
-from cwl_cuda.report.failures import describe_failures, describe_repeats
+from cwl_cuda.report.failures import describe_failures, describe_repeats, describe_samples
 from cwl_cuda.report.page import render_page
-from cwl_cuda.report.record import read_report
+from cwl_cuda.report.record import Report, read_report
+from cwl_cuda.report.runs import RUN_ID, find_run
+
+_MOST_ROWS = 60  # of steps. A larger run gets a line for each tool.
 
 
 def main(argv: list[str]) -> int:
     """Run the command."""
     parser = command_parser("report", __doc__)
-    parser.add_argument("report", metavar="RUN.json")
+    parser.add_argument(
+        "report",
+        metavar="ID_OR_FILE",
+        nargs="?",
+        help="Default: your only running run, or else the newest.",
+    )
     parser.add_argument("--html", metavar="FILE", help="Also write a page with a timeline.")
     args = parser.parse_args(argv)
-    report = read_report(args.report)
+    name = args.report
+    if name is None or (RUN_ID.fullmatch(name) and not os.path.isfile(name)):
+        run = find_run(name)
+        report = run.report()
+        print(printable(f"Run {run.id} of {report.workflow}: {run.status}."), end="\n\n")
+    elif args.html and os.path.realpath(args.html) == os.path.realpath(name):
+        raise CwlCudaError(f"{args.html}: that is the report itself. Give the page another name.")
+    else:
+        report = read_report(name)
     if args.html:
-        if os.path.realpath(args.html) == os.path.realpath(args.report):
-            raise CwlCudaError(
-                f"{args.html}: that is the report itself. Give the page another name."
-            )
         write_atomically(args.html, render_page(report))
-    if failures := describe_failures(report) + describe_repeats(report):
-        print(*failures, "", sep="\n")
-    print_table(table.HEADINGS, table.rows(report), table.FIRST_FIGURE)
-    print(table.FOOTNOTE, "", report.summary(), *map(printable, all_advice(report)), sep="\n")
+    _print(report)
     return 0
+
+
+def _print(report: Report) -> None:
+    if lines := describe_failures(report) + describe_repeats(report) + describe_samples(report):
+        print(*lines, "", sep="\n")
+    if len(report.steps) > _MOST_ROWS:
+        print_table(table.TOOL_HEADINGS, table.tool_rows(report), 1)
+        print("--html FILE writes a page that has every step.")
+    else:
+        print_table(table.HEADINGS, table.rows(report), table.FIRST_FIGURE)
+    print(table.FOOTNOTE, "", report.summary(), *map(printable, all_advice(report)), sep="\n")

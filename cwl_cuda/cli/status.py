@@ -1,4 +1,4 @@
-"""Show who holds each GPU, and who waits."""
+"""Show who holds each GPU, who waits, and how far your runs are."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from cwl_cuda.base.processes import name_of
 from cwl_cuda.cli.options import command_parser, settings_of
 from cwl_cuda.cli.output import or_dash, print_json, print_table
 from cwl_cuda.cli.prometheus import as_metrics
+from cwl_cuda.cli.runs import describe_run
 from cwl_cuda.hardware.load import open_machine, require_driver
 from cwl_cuda.hardware.machine import Gpu
 from cwl_cuda.hardware.monitor import Monitor, Reading
@@ -17,6 +18,7 @@ from cwl_cuda.hardware.nvml import Nvml
 from cwl_cuda.leases.outsiders import Outsiders
 from cwl_cuda.leases.records import HEAD_START, PRIORITIES, Record
 from cwl_cuda.leases.store import Store
+from cwl_cuda.report.runs import RunRecord, list_runs
 
 
 def main(argv: list[str]) -> int:
@@ -28,7 +30,10 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     settings = settings_of(args)
     open_nvml = functools.cache(Nvml)
-    machine = require_driver(open_machine(settings, open_nvml))
+    runs = [] if args.prometheus else [run for run in list_runs() if run.status == "running"]
+    machine = open_machine(settings, open_nvml)
+    if not runs:  # on a cluster's login node, there are runs to show but no GPUs
+        require_driver(machine)
     with contextlib.closing(Store(machine, create=False)) as store, store.folders.locked():
         leases, waits = store.read()
     waits.sort(key=lambda wait: wait.since - wait.priority * HEAD_START)
@@ -52,16 +57,30 @@ def main(argv: list[str]) -> int:
         print(as_metrics(gpus, waiting))
         return 0
     if args.json:
-        print_json({"simulated": machine.simulated, "gpus": gpus, "waiting": waiting})
+        content = {"simulated": machine.simulated, "gpus": gpus, "waiting": waiting}
+        print_json(content | {"runs": list(map(describe_run, runs))})
         return 0
-    print_table(["GPU", "Name", "Memory", "Util.", "Held by", "Outside processes"], map(_row, gpus))
+    if gpus or not runs:
+        headings = ["GPU", "Name", "Memory", "Util.", "Held by", "Outside processes"]
+        print_table(headings, map(_row, gpus))
     for wait in waits:
         more = f", with {plural(wait.behind, 'more step')} behind it" if wait.behind else ""
         more += f", at {levels[wait.priority]} priority" if wait.priority else ""
         print(
             f"{wait.describe()} waits for {plural(wait.count, 'GPU')}, {_since(wait.since)}{more}"
         )
+    for run in runs:
+        print("", *map(printable, _progress(run)), sep="\n")
     return 0
+
+
+def _progress(run: RunRecord) -> list[str]:
+    report, progress = run.state.report, run.state.progress
+    simulated = " (simulated)" * report.simulated
+    return [
+        f"Run {run.id} of {report.workflow}{simulated}: {', '.join(progress.phrases())}",
+        *(f"  {tool}: {counts.in_brief()}" for tool, counts in progress.tools.items()),
+    ]
 
 
 def _who(record: Record) -> dict[str, Any]:

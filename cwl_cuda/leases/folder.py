@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 
 from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import try_lock
 from cwl_cuda.base.log import logger
 
 VARIABLE = "CWL_CUDA_STATE_DIR"
@@ -217,12 +218,3 @@ class StateFolders:
                 except CwlCudaError as error:
                     logger.warning("%s", error)
                     self._never_reopen.add(path)
-
-
-def try_lock(fd: int, kind: int) -> bool:
-    """Try to take a lock without waiting. Return True on success."""
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

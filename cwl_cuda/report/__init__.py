@@ -7,5 +7,6 @@ that all the steps of a scatter share.
 - `failures` and `table` turn it into text.
 - `advice` finds tools that waste GPUs, and `best_change` suggests how to shorten the run.
 - `page` and `timeline` turn it into HTML and SVG.
-- `live` shows progress on the terminal during the run.
+- `runs` is the record that every run keeps, from which a report can be read at any time.
+- `progress` counts steps and samples, and `live` shows that on the terminal during the run.
 """

@@ -11,7 +11,7 @@ from cwl_cuda.report.record import GpuRecord, Report, StepRecord
 
 # For each cause: how many steps are shown with their last output, and how many are listed at all.
 _IN_FULL, _NAMED = 5, 500
-_EXAMPLES = 5
+_EXAMPLES, _SAMPLES = 5, 50
 
 
 def describe_failures(report: Report) -> list[str]:
@@ -36,11 +36,29 @@ def describe_failures(report: Report) -> list[str]:
     return list(map(printable, lines))
 
 
+def describe_samples(report: Report) -> list[str]:
+    """Return the totals of a sheet's samples, and the names of those without results."""
+    by_status: dict[str, list[str]] = defaultdict(list)
+    for each in report.samples:
+        by_status[each.status].append(each.sample)
+    done = len(by_status.pop("success", []))
+    lines = [f"{done} of {plural(len(report.samples), 'sample')} succeeded."]
+    for status, names in by_status.items():
+        more = f" and {len(names) - _SAMPLES} more" if len(names) > _SAMPLES else ""
+        lines.append(f"  {len(names)} {status}: {', '.join(names[:_SAMPLES])}{more}")
+    with_failed_step = {step.sample for step in report.steps if step.failed}
+    others = [s for s in report.samples if s.reason and s.sample not in with_failed_step]
+    lines += (
+        f"  {each.sample}: {' '.join(str(each.reason).split())}" for each in others[:_SAMPLES]
+    )
+    return list(map(printable, lines)) if report.samples else []
+
+
 def describe_repeats(report: Report) -> list[str]:
     """Summarize the steps that succeeded on a retry, by cause and by kind of retry."""
     moved: dict[tuple[str, str], list[str]] = defaultdict(list)
     for step in report.steps:
-        if step.attempts and not step.failed and step.status != "stopped":
+        if step.attempts and step.status in ("success", "cached"):
             last = step.attempts[-1]
             moved[last.cause or OTHER, last.sequel or "again"].append(
                 name_of(step.step, step.inputs)

@@ -9,37 +9,16 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from cwl_cuda.base.log import duration, printable
+from cwl_cuda.base.log import printable
+from cwl_cuda.report.progress import Progress
 
+Board = Sequence[tuple[str, str]]  # each GPU's label and holders
+
+_MOST_TOOLS = 6
 _INTERVAL = 0.25
 _SAVE, _RESTORE = "\x1b7", "\x1b8"
 _CLEAR = f"{_SAVE}\x1b[r{_RESTORE}\x1b[J"  # scroll the whole screen again, and erase the view
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The steps so far, and each GPU's label and holders."""
-
-    done: int
-    failed: int
-    running: int
-    waiting: int
-    seconds_left: float | None = None
-    at_least: bool = False  # the estimate leaves out some steps
-    gpus: Sequence[tuple[str, str]] = ()
-
-    def phrases(self) -> list[str]:
-        """Return the counts, and the time left if there is an estimate."""
-        counts = (self.done, self.running, self.waiting, self.failed)
-        words = ("done", "running", "waiting", "failed")
-        phrases = [f"{count} {word}" for count, word in zip(counts, words, strict=True)]
-        if self.seconds_left:
-            phrases.append(
-                f"{'at least' if self.at_least else 'about'} {duration(self.seconds_left)} left"
-            )
-        return phrases
 
 
 def on_terminal() -> bool:
@@ -68,14 +47,14 @@ class LiveView:
         """Whether it is time to draw again."""
         return time.monotonic() - self._drawn_at >= _INTERVAL
 
-    def draw(self, progress: Progress) -> None:
+    def draw(self, progress: Progress, gpus: Board) -> None:
         """Draw, leaving the cursor where it was."""
         self._drawn_at = time.monotonic()
         if not on_terminal():
             return
         size = os.get_terminal_size(sys.stderr.fileno())
         columns, rows = size.columns or 80, size.lines or 24
-        lines = _render(progress, columns)[: rows // 2]
+        lines = _render(progress, gpus, columns)[: rows // 2]
         out = ""
         if self._shape != (rows, len(lines)):
             self._shape = (rows, len(lines))
@@ -97,7 +76,7 @@ def _write(text: str) -> None:
         os.write(sys.stderr.fileno(), text.encode(sys.stderr.encoding or "ascii", "replace"))
 
 
-def _render(progress: Progress, columns: int) -> list[str]:
+def _render(progress: Progress, gpus: Board, columns: int) -> list[str]:
     # Imported here, so that a run without a terminal starts faster.
     from rich.console import Console
     from rich.rule import Rule
@@ -106,14 +85,14 @@ def _render(progress: Progress, columns: int) -> list[str]:
 
     title = Text(" · ".join(progress.phrases()))
     title.highlight_regex("[1-9][0-9]* failed", "red")
-    across = max(1, min(len(progress.gpus), columns // 38))
+    across = max(1, min(len(gpus), columns // 38))
     grid = Table.grid(padding=(0, 1), expand=True)
     for _ in range(across):
         grid.add_column(no_wrap=True, style="bold")
         grid.add_column(no_wrap=True, ratio=1)
     cells = [
         cell
-        for label, holders in progress.gpus
+        for label, holders in gpus
         for cell in (
             Text(printable(label)),
             Text(printable(holders) or "idle", style="green" if holders else "dim"),
@@ -121,7 +100,14 @@ def _render(progress: Progress, columns: int) -> list[str]:
     ]
     for start in range(0, len(cells), 2 * across):
         grid.add_row(*cells[start : start + 2 * across])
+    tools = Table.grid(padding=(0, 1))
+    tools.add_column(no_wrap=True, style="bold", max_width=columns // 2)
+    tools.add_column(no_wrap=True)
+    busiest = sorted(progress.tools, key=lambda name: not progress.tools[name].running)
+    for name, counts in progress.tools.items():
+        if name in busiest[:_MOST_TOOLS] and (progress.samples or len(busiest) > 1):
+            tools.add_row(Text(printable(name)), Text(counts.in_brief()))
     console = Console(stderr=True, width=columns - 1)
     with console.capture() as captured:
-        console.print(Rule(title, style="dim"), grid)
+        console.print(Rule(title, style="dim"), *(each for each in (tools, grid) if each.rows))
     return captured.get().splitlines()

@@ -1,77 +1,146 @@
-"""A report as one self-contained page, with no script."""
+"""A report as one page that needs no network. `page.js` adds search, sorting and zoom."""
 
-from collections.abc import Iterable
+import base64
+import hashlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from html import escape
+from importlib.resources import files
 
 from cwl_cuda.base.log import duration, plural, printable
 from cwl_cuda.report import table, timeline
 from cwl_cuda.report.advice import never_used_gpu
 from cwl_cuda.report.best_change import all_advice
-from cwl_cuda.report.failures import describe_failures, describe_repeats
-from cwl_cuda.report.record import Report
+from cwl_cuda.report.failures import describe_failures, describe_repeats, describe_samples, name_of
+from cwl_cuda.report.record import Report, StepRecord
 
 _MAX_KEYS = 16
-_STYLE = f"""
-:root {{ color-scheme: light dark; --ink: #1d232b; --soft: #5b6470; --line: #d9dde3; --back: #fff }}
-@media (prefers-color-scheme: dark) {{
-  :root {{ --ink: #e3e6ea; --soft: #9aa3ae; --line: #39404a; --back: #171a1f }} }}
-body {{ font: 14px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--back);
-  max-width: 1100px; margin: 24px auto; padding: 0 16px; overflow-wrap: anywhere }}
-h1 {{ font-size: 21px; margin: 0 }} h2 {{ font-size: 15px; margin: 22px 0 8px }}
-p {{ margin: 4px 0; color: var(--soft) }} ul {{ margin: 0; padding-left: 20px }}
-pre {{ margin: 0; padding-left: 12px; border-left: 3px solid {timeline.FAILED};
-  font-size: 12px; white-space: pre-wrap }}
-svg {{ width: 100%; font-size: 12px }} svg text {{ fill: var(--soft) }}
-svg line {{ stroke: var(--line) }} svg .lane {{ fill: var(--line); opacity: .35 }}
-svg .in {{ fill: #fff; font-size: 11px; pointer-events: none }}
-.key {{ margin-right: 14px; display: inline-block }}
-.key i {{ display: inline-block; width: 10px; height: 10px; margin-right: 5px }}
-table {{ border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }}
-th, td {{ padding: 3px 8px; border-bottom: 1px solid var(--line); text-align: left }}
-th {{ position: sticky; top: 0; background: var(--back) }}
-:is(th, td):nth-child(n+2) {{ overflow-wrap: normal }}
-:is(th, td):nth-child(n+{table.FIRST_FIGURE + 1}) {{ text-align: right; white-space: nowrap }}
-"""
+# The word and the style for a status in the grid. A cell shows the first that any of its steps has.
+_MARKS = {
+    "permanentFail": ("failed", "bad"),
+    "temporaryFail": ("failed", "bad"),
+    "failed": ("failed", "bad"),
+    "cancelled": ("cancelled", "bad"),
+    "running": ("running", ""),
+    "stopped": ("stopped", "soft"),
+    "waiting": ("waiting", "soft"),
+    "success": ("done", "good"),
+    "cached": ("cached", "good"),
+}
+_ZOOM = """<p class="needs-script" hidden><button id="zoom-in">Zoom in</button>
+<button id="zoom-out">Zoom out</button> <button id="zoom-reset">Whole run</button>
+or hold Ctrl and scroll</p>"""
+_SEARCH = """<p class="needs-script" hidden><input id="search" type="search"
+aria-label="Search the steps" placeholder="Search by sample, step, status or input">
+<span id="found"></span></p>"""
 
 
 def render_page(report: Report) -> str:
     """Return the HTML."""
+    style, script = (
+        files("cwl_cuda.report").joinpath(name).read_text("utf-8")
+        for name in ("page.css", "page.js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     title = _text(report.workflow or "CWL run")
-    facts = [report.status or "status unknown", plural(len(report.steps), "step")]
-    if report.started and report.ended:
-        facts.append(duration(report.ended - report.started))
-    facts += dict.fromkeys(gpu.name for gpu in report.gpus if gpu.name)
-    rows = "\n".join(_row("td", cells) for cells in table.rows(report))
-    failures = "\n".join(map(escape, describe_failures(report)))
-    repeats = "".join(f"<li>{escape(line)}</li>" for line in describe_repeats(report))
-    advice = "".join(f"<li>{_text(line)}</li>" for line in all_advice(report))
+    failures = "\n".join(map(escape, [*describe_failures(report), *describe_samples(report)[1:]]))
+    picture = timeline.timeline(report)
+    tools = (_row(cells) for cells in table.tool_rows(report))
+    sections = {
+        "Failures": failures and f"<pre>{failures}</pre>",
+        "Repeated": _list(describe_repeats(report)),
+        "Advice": _list(all_advice(report)),
+        "Tools": _table("tools", table.TOOL_HEADINGS, tools),
+        "Samples": _grid(report) if report.samples else "",
+        "Timeline": f"{_ZOOM}{picture}<p>{_legend(report)}</p>"
+        if picture
+        else "<p>No step ran.</p>",
+        "Steps": f"{_SEARCH}{_steps(report)}<p>{_text(table.FOOTNOTE)}</p>",
+    }
+    body = "\n".join(f"<h2>{name}</h2>{html}" for name, html in sections.items() if html)
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{title}: GPU report</title><style>{_STYLE}</style></head><body>
-<h1>{title}</h1><p>{_text(" · ".join(facts))}</p><p>{_text(report.summary())}</p>
-{f"<h2>Failures</h2><pre>{failures}</pre>" if failures else ""}
-{f"<h2>Repeated</h2><ul>{repeats}</ul>" if repeats else ""}
-{f"<h2>Advice</h2><ul>{advice}</ul>" if advice else ""}
-<h2>Timeline</h2>{timeline.timeline(report) or "<p>No step ran.</p>"}<p>{_legend(report)}</p>
-<h2>Steps</h2><table><thead>{_row("th", table.HEADINGS)}</thead><tbody>
-{rows}
-</tbody></table><p>{_text(table.FOOTNOTE)}</p></body></html>
+<title>{title}: GPU report</title><style>{style}</style></head><body>
+<h1>{title}</h1><p>{_text(" · ".join(_facts(report)))}</p>
+{f"<p><code>{_text(report.command)}</code></p>" if report.command else ""}
+<p>{_text(" ".join([*describe_samples(report)[:1], report.summary()]))}</p>
+{body}
+<script>{script}</script></body></html>
 """
+
+
+def _facts(report: Report) -> list[str]:
+    facts = [report.status or "status unknown", plural(len(report.steps), "step")]
+    if report.started and 0 < report.started < 2**37:  # else it is not a date
+        facts.insert(0, time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(report.started)))
+    if report.started and report.ended:
+        facts.append(duration(report.ended - report.started))
+    return [*facts, *dict.fromkeys(gpu.name for gpu in report.gpus if gpu.name)]
+
+
+def _steps(report: Report) -> str:
+    labels = table.gpu_labels(report)
+    rows = (
+        _row(table.row(each, labels), name_of("", step.inputs).strip(" ()"))
+        for step in table.failed_first(report)
+        for each in step.tries()
+    )
+    return _table("steps", table.HEADINGS, rows)
+
+
+def _grid(report: Report) -> str:
+    """Return a table with a row for each sample, the unsuccessful first, and each tool's status."""
+    steps: dict[tuple[str | None, str], list[StepRecord]] = defaultdict(list)
+    for step in report.steps:
+        steps[step.sample, step.tool or step.step].append(step)
+    tools = list(table.by_tool(report))
+    rows = (
+        f"<tr><td>{_text(each.sample)}</td>{_mark([each.status])}"
+        f"{''.join(_mark([s.status for s in steps[each.sample, tool]]) for tool in tools)}</tr>"
+        for each in sorted(report.samples, key=lambda each: each.status == "success")
+    )
+    return _table("samples", ["Sample", "Result", *tools], rows)
+
+
+def _mark(statuses: Sequence[str]) -> str:
+    counts = Counter(statuses)
+    if not (status := next((each for each in _MARKS if each in counts), None)):
+        return '<td class="soft">-</td>'
+    word, style = _MARKS[status]
+    part = f" {counts[status]}/{len(statuses)}" if len(statuses) > 1 else ""
+    return f'<td class="{style}">{word}{part}</td>'
 
 
 def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _row(tag: str, cells: Iterable[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+def _list(lines: Iterable[str]) -> str:
+    items = "".join(f"<li>{_text(line)}</li>" for line in lines)
+    return items and f"<ul>{items}</ul>"
+
+
+def _row(cells: Iterable[str], tip: str = "") -> str:
+    title = f' title="{_text(tip)}"' if tip else ""
+    return f"<tr{title}>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>"
+
+
+def _table(name: str, headings: Iterable[str], rows: Iterable[str]) -> str:
+    head = "".join(f"<th><button>{_text(heading)}</button></th>" for heading in headings)
+    body = "\n".join(rows)
+    return (
+        f'<div class="scroll"><table id="{name}"><thead><tr>{head}</tr></thead>'
+        f"<tbody>\n{body}\n</tbody></table></div>"
+    )
 
 
 def _legend(report: Report) -> str:
     keys = list(timeline.colours(report).items())[:_MAX_KEYS]
-    if any(step.started and step.status != "success" for step in report.tries()):
+    if any(step.started and step.status not in timeline.SOUND for step in report.tries()):
         keys.append(("failed or stopped", timeline.FAILED))
     if any(map(never_used_gpu, report.steps)):
         keys.append(("never used its GPU", timeline.IDLE))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -37,7 +37,7 @@ class GpuRecord:
 class AttemptRecord:
     """One try of a step. Times are seconds since 1970."""
 
-    status: str  # success, permanentFail, temporaryFail, cached or stopped
+    status: str  # success, permanentFail, temporaryFail, cached, cancelled, stopped or running
     uuids: Sequence[str] = ()
     cpus: str | None = None
     host: str | None = None
@@ -73,8 +73,9 @@ class StepRecord(AttemptRecord):
     """One step. The inherited fields describe its last attempt."""
 
     step: str
+    sample: str | None = None
     tool: str | None = None  # the same for all the steps of a scatter
-    # The inputs that it was scattered over.
+    # The inputs that it was scattered over, and those of the scatters that fed it.
     inputs: dict[str, str | int | float | bool | None] = field(default_factory=dict)
     gpu_count_min: Count | None = None  # the minimum, if the step took all it could of a range
     attempts: Sequence[AttemptRecord] = ()  # the earlier ones
@@ -82,10 +83,24 @@ class StepRecord(AttemptRecord):
     def tries(self) -> list[StepRecord]:
         """Return each attempt as a StepRecord, oldest first."""
         earlier = (
-            StepRecord(step=f"{self.step} (attempt {n})", tool=self.tool or self.step, **vars(each))
+            StepRecord(
+                step=f"{self.step} (attempt {n})",
+                sample=self.sample,
+                tool=self.tool or self.step,
+                **vars(each),
+            )
             for n, each in enumerate(self.attempts, 1)
         )
         return [*earlier, self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleRecord:
+    """One sample of a sheet."""
+
+    sample: str
+    status: str = "waiting"  # or running, success, failed, cancelled or stopped
+    reason: str | None = None  # why it failed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,22 +123,32 @@ class SharingRecord:
 class Report:
     """The record of one run."""
 
-    status: str | None = None  # success, permanentFail, temporaryFail or interrupted
+    status: str | None = (
+        None  # success, permanentFail, temporaryFail, interrupted, running or killed
+    )
     workflow: str | None = None
+    command: str | None = None
     simulated: bool = False
     started: Figure | None = None
     ended: Figure | None = None
     gpus: list[GpuRecord] = field(default_factory=list)
     steps: list[StepRecord] = field(default_factory=list)
     sharing: list[SharingRecord] = field(default_factory=list)
+    samples: list[SampleRecord] = field(default_factory=list)
 
     def tries(self) -> list[StepRecord]:
         """Return every attempt of every step."""
         return [each for step in self.steps for each in step.tries()]
 
+    def sort_steps(self) -> None:
+        """Put the steps in the order in which they started."""
+        self.steps.sort(key=lambda step: (step.started is None, step.started or step.queued or 0))
+
     def write(self, path: str) -> None:
         """Save the report."""
-        write_atomically(path, json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n")
+        write_atomically(
+            path, json.dumps({"version": VERSION, **msgspec.to_builtins(self)}, indent=1) + "\n"
+        )
 
     def summary(self) -> str:
         """Return the totals in a sentence."""

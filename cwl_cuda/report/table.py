@@ -1,10 +1,26 @@
 """A report's steps as rows of text, for the terminal and the page alike."""
 
+from collections import Counter, defaultdict
+from statistics import median
+
 from cwl_cuda.base.log import duration, printable
 from cwl_cuda.report.record import Report, StepRecord
 from cwl_cuda.usage.sampler import Usage
 
 HEADINGS = ("Step", "Status", "GPUs", "CPUs", "Wait", "Run", "GPU-s", "Peak MiB", "Util.", "Energy")
+TOOL_HEADINGS = (
+    "Tool",
+    "Steps",
+    "Done",
+    "Cached",
+    "Failed",
+    "Other",
+    "Retries",
+    "Median run",
+    "Longest",
+    "GPU time",
+    "Peak MiB",
+)
 FIRST_FIGURE = HEADINGS.index("Wait")
 FOOTNOTE = "* is the whole card's figure, not the step's alone. - was not measured."
 
@@ -24,11 +40,15 @@ def gpu_labels(report: Report) -> dict[tuple[str | None, str], str]:
     }
 
 
+def failed_first(report: Report) -> list[StepRecord]:
+    """Return the steps in the table's order."""
+    return sorted(report.steps, key=lambda step: not step.failed)
+
+
 def rows(report: Report) -> list[list[str]]:
     """Return a row for each attempt, with the failed steps first."""
     labels = gpu_labels(report)
-    steps = sorted(report.steps, key=lambda step: not step.failed)
-    return [row(each, labels) for step in steps for each in step.tries()]
+    return [row(each, labels) for step in failed_first(report) for each in step.tries()]
 
 
 def row(step: StepRecord, labels: dict[tuple[str | None, str], str]) -> list[str]:
@@ -52,4 +72,33 @@ def row(step: StepRecord, labels: dict[tuple[str | None, str], str]) -> list[str
         figure(usage.peak_memory_mib, "{}", usage.memory_scope),
         figure(usage.mean_utilization, "{:.0f}%", usage.utilization_scope),
         figure(watt_hours, "{:.2f} Wh", usage.energy_scope),
+    ]
+
+
+def by_tool(report: Report) -> dict[str, list[StepRecord]]:
+    """Return the steps of each tool, with the tools in the order in which they became ready."""
+    steps: dict[str, list[StepRecord]] = defaultdict(list)
+    for step in sorted(report.steps, key=lambda step: step.tries()[0].queued or 0):
+        steps[step.tool or step.step].append(step)
+    return steps
+
+
+def tool_rows(report: Report) -> list[list[str]]:
+    """Return a row for each tool, under TOOL_HEADINGS."""
+    return [[printable(tool), *_tool_figures(steps)] for tool, steps in by_tool(report).items()]
+
+
+def _tool_figures(steps: list[StepRecord]) -> list[str]:
+    statuses = Counter("failed" if step.failed else step.status for step in steps)
+    counts = [statuses[name] for name in ("success", "cached", "failed")]
+    tries = [each for step in steps for each in step.tries()]
+    times = [s.run_seconds for s in steps if s.status == "success" and s.run_seconds is not None]
+    held = sum(each.held_seconds for each in tries)
+    usages = [each.usage for each in tries if each.usage and each.usage.peak_memory_mib is not None]
+    peak = max(usages, key=lambda usage: usage.peak_memory_mib or 0, default=None)
+    return [
+        *map(str, [len(steps), *counts, len(steps) - sum(counts), len(tries) - len(steps)]),
+        *(duration(pick(times)) if times else "-" for pick in (median, max)),
+        duration(held) if held else "-",
+        f"{peak.peak_memory_mib}{'*' * (peak.memory_scope == 'card')}" if peak else "-",
     ]

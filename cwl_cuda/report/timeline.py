@@ -1,4 +1,7 @@
-"""A run as an SVG timeline, with a lane for each GPU."""
+"""A run as an SVG timeline, with a lane for each GPU.
+
+Times are placed in percent of the picture's width, so that the page can zoom by widening it.
+"""
 
 import math
 from html import escape
@@ -8,10 +11,11 @@ from cwl_cuda.report import table
 from cwl_cuda.report.advice import never_used_gpu
 from cwl_cuda.report.record import Report, StepRecord
 
-_WIDTH, _RIGHT, _TOP, _GAP, _BAR = 1100, 24, 24, 6, 26
+_TOP, _GAP, _BAR = 24, 6, 26
 _CHARACTER = 6.8  # pixels, about
 _COLOURS = ("#3b6fb6", "#2a8a7a", "#8659b5", "#a9701c", "#4f7d2c", "#b04f8a", "#47788f", "#6d6f3a")
 FAILED, IDLE = "#c9362b", "#80868f"
+SOUND = ("success", "running")  # the statuses that get their tool's colour
 
 _Bar = tuple[float, float, StepRecord]
 
@@ -36,32 +40,27 @@ def timeline(report: Report) -> str:
     origin = min(step.queued or start for start, _, step in bars)
     span = max(max(end for _, end, _ in bars) - origin, 0.001)
     left = 14 + _CHARACTER * min(max(map(len, lanes)), 30)
-    scale = (_WIDTH - left - _RIGHT) / span
     palette = colours(report)
-    shapes, y = [], float(_TOP)
+    names, shapes, y = [], [], float(_TOP)
     for name, lane in lanes.items():
         rows = _stack(lane)
         height = max(_BAR / max(len(rows), 1), min(14, 5 * _BAR / max(len(rows), 1)))
         depth = height * max(len(rows), 1)
-        shapes.append(
-            f'<rect class="lane" x="{left:.0f}" y="{y:.1f}" '
-            f'width="{span * scale:.0f}" height="{depth:.1f}"/>'
+        names.append(
             f'<text x="{left - 8:.0f}" y="{y + depth / 2 + 4:.1f}" '
             f'text-anchor="end">{escape(name[:30])}</text>'
         )
+        shapes.append(f'<rect class="lane" y="{y:.1f}" width="100%" height="{depth:.1f}"/>')
         for level, members in enumerate(rows):
             for start, end, step in members:
-                box = (
-                    left + (start - origin) * scale,
-                    y + level * height,
-                    (end - start) * scale,
-                    height,
-                )
+                box = ((start - origin) / span, y + level * height, (end - start) / span, height)
                 shapes.append(_bar(step, box, palette, labels))
         y += depth + _GAP
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {y:.0f}" role="img" aria-label="Steps over time, by GPU">'
-        f"{_axis(span, left, scale, y - _GAP)}{''.join(shapes)}</svg>"
+        f'<div class="timeline"><svg width="{left:.0f}" height="{y:.0f}">{"".join(names)}</svg>'
+        f'<div id="viewport"><svg id="bars" height="{y:.0f}" data-seconds="{span}" role="img" '
+        f'aria-label="Steps over time, by GPU"><g id="axis">{_axis(span, y - _GAP)}</g>'
+        f"{''.join(shapes)}</svg></div></div>"
     )
 
 
@@ -87,30 +86,26 @@ def _bar(
     colour = IDLE if never_used_gpu(step) else palette.get(step.tool or step.step, IDLE)
     cells = zip(table.HEADINGS, table.row(step, labels), strict=True)
     tip = "\n".join(f"{heading}: {cell}" for heading, cell in cells if cell != "-")
-    shape = (
-        f'<rect x="{x:.1f}" y="{y:.1f}" width="{max(width - min(1, width / 5), 0.5):.1f}" '
-        f'height="{height - min(1, height / 5):.1f}" '
-        f'fill="{colour if step.status == "success" else FAILED}">'
-        f"<title>{escape(tip)}</title></rect>"
+    name = escape(printable(step.step))
+    label = f'<text class="in" x="4" y="{height / 2 + 3.5:.1f}">{name}</text>' * (height >= 13)
+    return (  # an inner picture, which cuts its label off at its edge
+        f'<svg class="bar" data-step="{name}" x="{x:.5%}" y="{y:.1f}" '
+        f'width="{max(width, 1e-6):.5%}" height="{height:.1f}">'
+        f'<rect width="100%" height="100%" fill="{colour if step.status in SOUND else FAILED}">'
+        f"<title>{escape(tip)}</title></rect>{label}</svg>"
     )
-    name, room = printable(step.step), int((width - 8) / _CHARACTER)
-    if height < 13 or room < min(len(name), 5):
-        return shape
-    text = name if len(name) <= room else name[: room - 1] + "…"
-    place = f'x="{x + 4:.1f}" y="{y + height / 2 + 3.5:.1f}"'
-    return f'{shape}<text class="in" {place}>{escape(text)}</text>'
 
 
-def _axis(span: float, left: float, scale: float, bottom: float) -> str:
+def _axis(span: float, bottom: float) -> str:
     unit, name = (3600, "h") if span > 4 * 3600 else (60, "min") if span > 300 else (1, "s")
     rough = span / unit / 10
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     marks = []
     for tick in range(int(span / unit / step) + 1):
-        x = left + tick * step * unit * scale
+        x = f"{tick * step * unit / span:.3%}"
         marks.append(
-            f'<line x1="{x:.1f}" x2="{x:.1f}" y1="{_TOP - 6}" y2="{bottom:.0f}"/>'
-            f'<text x="{x:.1f}" y="{_TOP - 10}" text-anchor="middle">{tick * step:g} {name}</text>'
+            f'<line x1="{x}" x2="{x}" y1="{_TOP - 18}" y2="{bottom:.0f}"/>'
+            f'<text x="{x}" dx="3" y="{_TOP - 8}">{tick * step:g} {name}</text>'
         )
     return "".join(marks)

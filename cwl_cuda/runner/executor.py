@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from cwltool.context import RuntimeContext
@@ -13,20 +14,20 @@ from cwltool.errors import WorkflowException
 from cwltool.executors import JobExecutor, SingleJobExecutor
 from cwltool.loghandler import _logger
 from cwltool.process import Process
-from cwltool.workflow import Workflow
 
-from cwl_cuda.backends.base import load_backend
+from cwl_cuda.backends.base import Backend, load_backend
 from cwl_cuda.backends.stop import on_signals
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.files import check_writable
+from cwl_cuda.base.files import check_writable, write_atomically
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.settings import Settings
+from cwl_cuda.report.page import render_page
 from cwl_cuda.runner.cwl.documents.loading import require_loaded_here
 from cwl_cuda.runner.cwl.documents.outputs import expected_outputs
-from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.driver import WorkflowDriver
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
+from cwl_cuda.runner.cwl.outline import Outline
 from cwl_cuda.runner.cwl.overrides import change_steps
 from cwl_cuda.runner.cwl.survey import (
     adopt_job_requirements,
@@ -40,8 +41,13 @@ from cwl_cuda.runner.reporting.reporter import Reporter
 from cwl_cuda.runner.results.cache import Cache
 from cwl_cuda.runner.results.handouts import Handouts
 from cwl_cuda.runner.results.outputs import RunOutputs
+from cwl_cuda.runner.samples.cohort import Cohort
+from cwl_cuda.runner.samples.loading import SampleRun, load_samples, with_default_cache
+from cwl_cuda.runner.samples.results import SampleResults
+from cwl_cuda.runner.tasks.driver import Driver
 from cwl_cuda.runner.tasks.lifecycle import Run
 from cwl_cuda.runner.tasks.loop import MainLoop
+from cwl_cuda.runner.tasks.states import TaskTable
 
 _LONG_LIST = 100
 
@@ -50,7 +56,7 @@ class GpuExecutor(JobExecutor):
     """Runs a process that was loaded with `cwl_cuda.loading_context`.
 
     `settings` defaults to the environment's and the site files'. `parallel` and `max_cores`
-    are --parallel and --parallel-max.
+    are --parallel and --parallel-max. With `settings.samples`, the outputs are by sample.
     """
 
     def __init__(
@@ -64,6 +70,7 @@ class GpuExecutor(JobExecutor):
         self._reporter: Reporter | None = None
         self._outputs: RunOutputs
         self._cache: Cache | None = None
+        self._sheet: SampleRun | None = None
 
     def execute(
         self,
@@ -73,31 +80,40 @@ class GpuExecutor(JobExecutor):
         logger: logging.Logger = _logger,
     ) -> tuple[Any, str]:
         """Run the process, and return its outputs and its status."""
-        with as_workflow_errors():
+        with as_workflow_errors(), contextlib.ExitStack() as stack:
             for leaf in leaf_processes(process):
                 require_loaded_here(leaf.process)
             job_order = adopt_job_requirements(process, _unwrap_long_lists(job_order_object))
             change_steps(process, self._settings)
             warn_of_idle_placements(process)
-            with open_workspace(runtime_context) as workspace:
-                context, self._folders = workspace.context, workspace.roots
-                if context.validate_only:
-                    return SingleJobExecutor().execute(process, job_order, context, logger)
-                self._outputs = RunOutputs(expected_outputs(process), workspace)
-                self._reporter = self._cache = None
-                self.output_dirs = set()
-                context = context.copy()
-                context.outdir = None  # so that cwltool leaves the delivery to us
-                status = None
-                try:
-                    outputs, status = super().execute(process, job_order, context, logger)
-                finally:
-                    kept = None if status == "success" else self._outputs.keep_the_rest()
-                    if self._cache:
-                        self._cache.close()
-                    if self._reporter:
-                        self._reporter.conclude(kept)
-                return outputs, status
+            context, links = runtime_context, False
+            if path := self._settings.samples:
+                self._sheet = sheet = load_samples(path, process, job_order, context)
+                job_order = sheet.first_job_order
+                if not context.validate_only:
+                    stack.enter_context(sheet.folder.locked())
+                    if not context.cachedir:
+                        links = context.move_outputs == "move"
+                        context = with_default_cache(context, sheet.folder)
+            workspace = stack.enter_context(open_workspace(context))
+            context, self._folders = workspace.context, workspace.roots
+            if context.validate_only:
+                return SingleJobExecutor().execute(process, job_order, context, logger)
+            self._outputs = RunOutputs(expected_outputs(process), workspace, link=links)
+            self._reporter = self._cache = None
+            self.output_dirs = set()
+            context = context.copy()
+            context.outdir = None  # so that cwltool leaves the delivery to us
+            status = None
+            try:
+                outputs, status = super().execute(process, job_order, context, logger)
+            finally:
+                kept = None if status == "success" else self._outputs.keep_the_rest()
+                if self._cache:
+                    self._cache.close()
+                if self._reporter:
+                    self._reporter.conclude(kept)
+            return outputs, status
 
     def run_jobs(
         self,
@@ -107,60 +123,87 @@ class GpuExecutor(JobExecutor):
         runtime_context: RuntimeContext,
     ) -> None:
         """Check the process, and run its steps."""
-        settings, context = self._settings, runtime_context
+        settings, context, sheet = self._settings, runtime_context, self._sheet
         if settings.gpu_report:
             check_writable(settings.gpu_report, "run report")
-        backend = load_backend(settings, parallel=self._parallel, max_cores=self._max_cores)
-        needs = NeedEvaluator(settings)
-        driver = WorkflowDriver(
-            process,
-            job_order_object,
-            self.output_callback,
-            context,
-            parallel=self._parallel,
-            on_failure=backend.drain,
-        )
-        lone = not isinstance(process, Workflow)
-        self._reporter = reporter = Reporter(driver.name, context, settings, lone=lone)
+        parallel = self._parallel or bool(sheet)
+        backend = load_backend(settings, parallel=parallel, max_cores=self._max_cores)
+        outline = Outline(process, job_order_object, context)
+        may_be_cached = bool(context.cachedir) and not (sheet and _is_empty(context.cachedir))
         if context.cachedir:
-            tools = (leaf.process for leaf in leaf_processes(process))
-            copies = any(isinstance(tool, GpuTool) and tool.may_change_inputs for tool in tools)
+            copies = any(tool.may_change_inputs for tool in outline.tools)
             handouts = Handouts(context.tmp_outdir_prefix, copies=copies)
             self._cache = Cache(context.cachedir, backend, handouts)
-        run = Run(
-            backend=backend,
-            driver=driver,
-            needs=needs,
-            cache=self._cache,
-            observer=reporter,
-            finished=self._outputs.finished,
-        )
-        loop = MainLoop(run, ProgressDisplay(backend, driver, reporter))
+        run, reporter, results = self._assemble(outline, backend, job_order_object)
+        display = ProgressDisplay(backend, outline, reporter)
+        loop = MainLoop(run, display)
         if settings.simulate:
             logger.info("The GPUs are simulated (%s): steps run here, unbound.", settings.simulate)
         with on_signals(loop.interrupt):
             try:
                 with contextlib.closing(backend):
-                    check_before_run(process, job_order_object, needs, backend, context)
+                    check_before_run(
+                        process, job_order_object, run.needs, backend, context, may_be_cached
+                    )
                     backend.cachedir = context.cachedir
                     backend.open([*self._folders, *filter(None, [context.cachedir])])
                     loop.run()
+                    if results:
+                        self.output_callback(*results.close())
             except Exception:
                 if not loop.signal:  # else it is only the noise of being interrupted
                     raise
             finally:
                 status = self.final_status[0] if self.final_status else "permanentFail"
-                try:
-                    reporter.close("interrupted" if loop.signal else status, backend)
-                except CwlCudaError as error:  # the outputs matter more than the report
-                    logger.error("%s", error)
+                self._report(reporter, "interrupted" if loop.signal else status, display)
         if loop.signal:
             _pass_on(loop.signal)
         self._deliver(loop.error)
 
+    def _assemble(
+        self, outline: Outline, backend: Backend, job_order: Any
+    ) -> tuple[Run, Reporter, SampleResults | None]:
+        """Make the parts of a run: for one job order, or for each sample of the sheet."""
+        outputs, results = self._outputs, None
+        driver: Driver
+        if (sheet := self._sheet) and self._cache:
+            names, checksums = [sample.name for sample in sheet.samples], self._cache.checksums
+            reporter = Reporter(outline, backend, outputs.outdir, names, str(sheet.folder.logs))
+            results = SampleResults(
+                names, sheet.folder, outputs, checksums, backend.stop, reporter.sample_changed
+            )
+            driver = Cohort(outline, sheet.shared, sheet.samples, results, backend.drain)
+        else:
+            reporter = Reporter(outline, backend, outputs.outdir)
+            driver = WorkflowDriver(
+                outline,
+                job_order,
+                self.output_callback,
+                parallel=self._parallel,
+                on_failure=backend.drain,
+            )
+        self._reporter = reporter
+        run = Run(
+            backend=backend,
+            outline=outline,
+            driver=driver,
+            needs=NeedEvaluator(self._settings),
+            cache=self._cache,
+            observer=reporter,
+            finished=outputs.finished,
+        )
+        return run, reporter, results
+
+    def _report(self, reporter: Reporter, status: str, display: ProgressDisplay) -> None:
+        with _logging_errors():  # the outputs matter more than the report
+            reporter.close(status, display.progress(TaskTable()))
+        if self._sheet:
+            with _logging_errors():
+                write_atomically(str(self._sheet.folder.page), render_page(reporter.report))
+
     def _deliver(self, error: BaseException | None) -> None:
         """Deliver the outputs that there are, and only then raise any error of the run."""
-        if self.final_output and (outputs := self.final_output[0]) is not None:
+        if not self._sheet and self.final_output and (outputs := self.final_output[0]) is not None:
             checksums = self._cache.checksums if self._cache else None
             failed = self.final_status[0] != "success"
             self.final_output[0] = self._outputs.deliver(dict(outputs), failed, checksums)
@@ -170,6 +213,18 @@ class GpuExecutor(JobExecutor):
             raise error
         if error:
             raise WorkflowException(str(error)) from error
+
+
+@contextlib.contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except CwlCudaError as error:
+        logger.error("%s", error)
+
+
+def _is_empty(folder: str | None) -> bool:
+    return not any(Path(folder or "").glob("*"))
 
 
 def _pass_on(number: int) -> None:

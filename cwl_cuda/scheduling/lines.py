@@ -92,6 +92,14 @@ class WaitingLine(Generic[T]):
         if self.entries[0] is entry:
             self.overtakers.clear()
 
+    def remove(self, entry: QueuedStep[T]) -> None:
+        """Remove a step from any place."""
+        if entry is self.first:
+            self.pop()
+        else:
+            entry.waiting = False
+            self.entries = sorted(other for other in self.entries if other is not entry)
+
     def pop(self) -> QueuedStep[T]:
         """Remove the first step. Keep the overtakers that also overtook the next step."""
         entry = heapq.heappop(self.entries)

@@ -9,12 +9,15 @@ class Rank(NamedTuple):
     """A step's priority. The lowest rank starts first, and ties go to the earliest step."""
 
     tier: tuple[bool, bool, int] = (True, True, 0)
+    sample: int = 0  # under --samples, the order in which the samples began
     smallness: float = -math.inf
 
 
-def rank_of(*, repeated: bool, gpu: bool, depth: int, size: float = math.inf) -> Rank:
-    """Rank retries first, then GPU steps, then steps deeper in the workflow, then large inputs."""
-    return Rank((not repeated, not gpu, -depth), -size)
+def rank_of(
+    *, repeated: bool, gpu: bool, depth: int, sample: int = 0, size: float = math.inf
+) -> Rank:
+    """Rank retries first, then GPU steps, deeper steps, earlier samples, and then large inputs."""
+    return Rank((not repeated, not gpu, -depth), sample, -size)
 
 
 class SizeOrder:

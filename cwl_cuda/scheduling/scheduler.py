@@ -113,6 +113,16 @@ class Scheduler(Generic[T]):
             entry.waiting = False
         return sorted(entries)
 
+    def remove(self, item: T) -> bool:
+        """Take one waiting step out of the queue. Return False if it is not there."""
+        for line in self._lines.values():
+            if entry := next((entry for entry in line.entries if entry.item is item), None):
+                line.remove(entry)
+                if not line.entries:
+                    del self._lines[line.key]
+                return True
+        return False
+
     def use_machine(self, machine: Machine) -> None:
         """Hand out this machine's pool from now on. No waiting claim may name a GPU outside it."""
         self._machine = machine

@@ -107,7 +107,9 @@ def test_sbatch_options_add_up_and_a_later_one_wins(monkeypatch):
 
 def test_repeated_options_add_up_on_the_command_line(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr("cwl_cuda.cli.run.run_cwltool", lambda *args, **options: seen.append(args[2]) or 0)
+    monkeypatch.setattr(
+        "cwl_cuda.cli.run.run_cwltool", lambda *args, **options: seen.append(args[2]) or 0
+    )
     cli(
         "--engine-args",
         "-v /a:/a",

@@ -78,6 +78,13 @@ class LocalBackend(Backend):
         """Queue a step."""
         self._admission.add(step)
 
+    def withdraw(self, step: Step) -> bool:
+        """Take a waiting step out of the queue."""
+        found = self._admission.scheduler.remove(step)
+        if self._admission.broker and not self._admission.scheduler.lines:
+            self._admission.broker.withdraw()
+        return found
+
     def ready(self) -> list[Step]:
         """Return the steps that can start now, and those that have been refused."""
         self._free_gpus()

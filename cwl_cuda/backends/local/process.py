@@ -117,7 +117,7 @@ class StepProcess:
         process = self._start(step, stop)
         self._leaders[process.pid] = began
         try:
-            failure = self._watch(process, step.name, stop)
+            failure = self._watch(process, step, stop)
         except BaseException:
             self._end(process, grace)
             raise
@@ -126,7 +126,7 @@ class StepProcess:
             failure = failure or STOPPED
         on_host = not (self._container or self._attached)
         if not failure and on_host and self._has_leftovers(process.pid, began):
-            failure = self._await_writers(step.name, stop, began)
+            failure = self._await_writers(step, stop, began)
             # Leftover processes on a GPU would disturb the next step. Those of other steps may
             # stay, as under plain cwltool.
             must_end = self._own_session or self._cut_off
@@ -137,29 +137,33 @@ class StepProcess:
             self._end(process, grace)
         return process.wait(), failure
 
-    def _await_writers(self, name: str, stop: Stop, began: float) -> str | None:
+    def _await_writers(self, step: Step, stop: Stop, began: float) -> str | None:
         """Wait for leftover processes that still write the step's files. Return any failure."""
         writers = late_writers.LateWriters(self.trace.members, self._command.cwd)
         exited, announced = time.monotonic(), False
         while writers.are_active():
             waited = time.monotonic() - exited
-            if failure := self._reason_to_end(stop, began):
+            if failure := self._reason_to_end(step, stop, began):
                 return failure
             if waited > late_writers.LONGEST_WAIT:
                 self._cut_off = sorted(writers.files)
                 break
             if writers.files and waited > 1 and not announced:
                 announced = True
-                logger.info("[job %s] waits for a process that writes %s", name, min(writers.files))
+                logger.info(
+                    "[job %s] waits for a process that writes %s", step.name, min(writers.files)
+                )
             self._keep_lease()
             self._pause(stop, min(0.02 + waited / 10, _POLL_SECONDS))
         if writers.files and not (self._own_session or self._cut_off) and self.trace.members():
-            logger.warning("[job %s] left an idle process with %s open", name, min(writers.files))
+            logger.warning(
+                "[job %s] left an idle process with %s open", step.name, min(writers.files)
+            )
         return None
 
-    def _reason_to_end(self, stop: Stop, began: float) -> str | None:
+    def _reason_to_end(self, step: Step, stop: Stop, began: float) -> str | None:
         limit = self._command.time_limit
-        if stop.is_set():
+        if stop.is_set() or step.cancelled:
             return STOPPED
         if limit and time.monotonic() - began >= limit:
             return f"it exceeded its time limit of {limit} seconds"
@@ -242,14 +246,14 @@ class StepProcess:
             stack.callback(os.close, self._relays[target].writer)
         return self._relays[target].writer
 
-    def _watch(self, process: subprocess.Popen[bytes], name: str, stop: Stop) -> str | None:
+    def _watch(self, process: subprocess.Popen[bytes], step: Step, stop: Stop) -> str | None:
         limit = self._command.time_limit
         began = time.monotonic()
         measured, peak = began, 0
         with _exit_signal(process.pid) as exited:
             while process.poll() is None:
                 now = time.monotonic()
-                if failure := self._reason_to_end(stop, began):
+                if failure := self._reason_to_end(step, stop, began):
                     return failure
                 if now - measured >= 1 and not self._attached:
                     measured, peak = now, max(peak, self._resident_bytes(process))
@@ -260,7 +264,7 @@ class StepProcess:
                 pause = min(pause, began + limit - now) if limit else pause
                 self._pause(stop, pause, exited)
         if peak:
-            logger.info("[job %s] Max memory used: %dMiB", name, peak // MIB)
+            logger.info("[job %s] Max memory used: %dMiB", step.name, peak // MIB)
         return None
 
     def _resident_bytes(self, process: subprocess.Popen[bytes]) -> int:

@@ -26,9 +26,11 @@ class Relay:
     """
 
     def __init__(self, target: int, watcher: Callable[[bytes], None], stop: Stop) -> None:
-        self._target, self._watcher, self._stop = target, watcher, stop
+        self._watcher, self._stop = watcher, stop
+        self._target = os.dup(target)  # a daemon may print after the caller has closed its own
         self._reader, self.writer = _terminal_like(target) if os.isatty(target) else os.pipe()
-        weakref.finalize(self, os.close, self._reader).atexit = False
+        for fd in (self._reader, self._target):
+            weakref.finalize(self, os.close, fd).atexit = False
         self._thread: threading.Thread | None = None
         self._ended = False
         self._busy = False

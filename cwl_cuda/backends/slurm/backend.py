@@ -171,7 +171,7 @@ class SlurmBackend(RemoteBackend):
         )
         self._jobs[step] = job
         try:
-            return replace(self._await(job, folder, relay), job_id=job.id)
+            return replace(self._await(step, job, folder, relay), job_id=job.id)
         finally:
             del self._jobs[step]
 
@@ -183,13 +183,16 @@ class SlurmBackend(RemoteBackend):
                 exclude = ",".join(filter(None, [options.get("--exclude"), *sorted(hosts)]))
                 try:
                     return self._submitter.submit(
-                        options | {"--exclude": exclude}, self._script, folder
+                        options | {"--exclude": exclude},
+                        self._script,
+                        folder,
+                        lambda: step.cancelled,
                     )
                 except client.ControllerAwayError:
                     raise
                 except CwlCudaError as error:
                     logger.debug("[job %s] cannot go to other nodes: %s", step.name, error)
-        return self._submitter.submit(options, self._script, folder)
+        return self._submitter.submit(options, self._script, folder, lambda: step.cancelled)
 
     def _has_other_node(self, step: Step, hosts: Collection[str], partitions: str | None) -> bool:
         gres = jobspec.gres_name(self._fit(step.need)[1]) if step.gpu_count else ""
@@ -219,9 +222,9 @@ class SlurmBackend(RemoteBackend):
         had = kind.vram // MIB if kind and kind.vram else super().gpu_memory(step, outcome)[0]
         return had, max((each.vram // MIB for each in self._menu or () if each.vram), default=None)
 
-    def _await(self, job: Tracked, folder: str, relay: Callable[[], None]) -> Outcome:
+    def _await(self, step: Step, job: Tracked, folder: str, relay: Callable[[], None]) -> Outcome:
         began = time.monotonic()
-        deadline = None
+        deadline, was_cancelled = None, False
         while (outcome := stepfile.read_record(folder, Outcome)) is None:
             now = time.monotonic()
             relay()
@@ -234,16 +237,19 @@ class SlurmBackend(RemoteBackend):
                     return unreported_outcome(
                         folder, failure=_ending(job, folder), cause=CAUSES.get(job.state)
                     )
-            if self.draining and stepfile.withdraw_step(folder):
-                self._tracker.cancel(job)
+            if (self.draining or step.cancelled) and stepfile.withdraw_step(folder):
+                self._tracker.forget(job)
+                self._tracker.cancel(job)  # should that fail, it ends as soon as it starts
                 return Outcome(failure=STOPPED, stopped=True)
+            if step.cancelled and not was_cancelled:
+                was_cancelled = self._tracker.cancel(job)
             if self.stop.wait(min(_POLL_SECONDS + (now - began) / 100, 2)):
                 self._cancel()
                 late = stepfile.read_record(folder, Outcome)
                 if late and not (late.failure or late.exit_code):  # it had finished, and is kept
                     return late
                 return unreported_outcome(folder, failure=STOPPED, stopped=True)
-        if outcome.stopped or outcome.exit_code != 0:
+        if (outcome.stopped or outcome.exit_code != 0) and not step.cancelled:
             outcome = self._with_final_state(job, folder, outcome)
         self._tracker.forget(job)
         return outcome

@@ -16,8 +16,8 @@ from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.tracker import ENDINGS, Tracker
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import try_lock
 from cwl_cuda.base.log import logger, plural
-from cwl_cuda.leases.folder import try_lock
 
 _SUFFIX = ".slurm-run"
 _NAMED = 10

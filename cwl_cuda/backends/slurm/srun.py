@@ -151,15 +151,17 @@ class SrunBackend(RemoteBackend):
                 stderr=srun_log,
                 start_new_session=True,
             )
-            self._await(process, relay)
+            self._await(step, process, relay)
             srun_log.seek(0)
             outcome = self._outcome(
                 folder, process.returncode, " ".join(srun_log.read().split())[-500:]
             )
         return replace(outcome, job_id=self._job, host=outcome.host or node.name)
 
-    def _await(self, process: subprocess.Popen[bytes], relay: Callable[[], None]) -> None:
-        while process.poll() is None and not self.stop.wait(_POLL_SECONDS):
+    def _await(
+        self, step: Step, process: subprocess.Popen[bytes], relay: Callable[[], None]
+    ) -> None:
+        while process.poll() is None and not (self.stop.wait(_POLL_SECONDS) or step.cancelled):
             relay()
         # srun passes SIGUSR1 on, so the node can end a container. SIGTERM would make it kill.
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL):

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from cwl_cuda.backends.slurm import client
@@ -58,15 +58,31 @@ class Submitter:
         self._lock = threading.Lock()
         self._once = Once()
 
-    def submit(self, options: Options, script: Script, folder: str) -> Tracked | None:
-        """Return the job; None if the run ends first. Raises Slurm's refusal."""
+    def submit(
+        self, options: Options, script: Script, folder: str, is_cancelled: Callable[[], bool] = bool
+    ) -> Tracked | None:
+        """Return the job; None if the run ends or the step is cancelled first.
+
+        Raises Slurm's refusal.
+        """
         request = _Request(options, script, folder)
         with self._lock:
             self._waiting.append(request)
             self._added_at = time.monotonic()
             if self._thread is None:
                 self._thread = start_thread("sbatch", self._serve, self._stop.fail)
-        return self._stop.result_of(request.job)
+        while not wait([request.job], 0.05).done:
+            if self._stop.is_set():
+                return None
+            if is_cancelled():
+                self._take([request])
+                request.job.add_done_callback(self._cancel_late)  # sbatch may be under way
+                return None
+        return request.job.result()
+
+    def _cancel_late(self, future: Future[Tracked | None]) -> None:
+        if not future.exception() and (job := future.result()):
+            self._tracker.cancel(job)
 
     def settle(self) -> None:
         """After a stop, wait until no sbatch is under way."""

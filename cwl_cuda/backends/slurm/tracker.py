@@ -113,13 +113,15 @@ class Tracker:
         """Stop following a job whose result is in."""
         self._jobs.discard(job)
 
-    def cancel(self, job: Tracked) -> None:
-        """Cancel a job that has nothing to run. Should that fail, it ends as soon as it starts."""
-        self.forget(job)
+    def cancel(self, job: Tracked) -> bool:
+        """Ask Slurm to cancel a job. Return False if it could not be asked."""
         try:
             client.cancel([job.key])
         except CwlCudaError as error:
             logger.debug("Cancelling: %s", error)
+            return False
+        self.hurry()
+        return True
 
     def cancel_all(self, settle: Callable[[], None]) -> None:
         """Cancel all the run's jobs, and wait until they have ended.

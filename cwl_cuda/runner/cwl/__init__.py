@@ -4,10 +4,11 @@ Before a run: `main` calls cwltool's own command line. `documents` loads the CWL
 tool class. `survey` walks their steps, `needs` works out what each asks for, `overrides` applies
 --for-step, and `planner` does all that for `cwl-cuda plan`.
 
-During a run: `driver` draws each `call` of a tool out of cwltool's workflow, in the order that
-`stages` gives. `workspace` holds the temporary folders, and `held_log` delays cwltool's complaints
-about an attempt that may be retried.
+During a run: `driver` draws each `call` of a tool out of cwltool's workflow. A call's `lineage`
+gives its name (`step_names`), and `stages` gives the order. `outline` holds those for the whole
+run. `workspace` holds the temporary folders, and `thread_log` delays or diverts log messages.
 
+`inputs` describes a process's inputs, for a sample sheet.
 `objects` walks CWL values, `old_key` says what cwltool's cache key leaves out, and `shims` holds
 every use of cwltool's private parts.
 """

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from cwltool.context import RuntimeContext
 
 from cwl_cuda.backends.base import Step
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
-from cwl_cuda.runner.cwl.shims.context import scattered_inputs
+from cwl_cuda.runner.cwl.lineage import Inputs, Lineage
+from cwl_cuda.runner.cwl.shims.context import lineage_of
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback, Resources
 from cwl_cuda.runner.cwl.shims.images import ImageSource
 
@@ -23,12 +24,23 @@ class ToolCall:
     callback: Callback  # takes the outputs and the status
     context: RuntimeContext
     size: float = math.inf  # of its input files, where that decides the order of its scatter
+    turn: int = 0  # of its sample, among those that have begun
     image: ImageSource | None = None
 
     @property
-    def scattered_inputs(self) -> dict[str, Any]:
+    def lineage(self) -> Lineage:
+        """Its sample, and its place in the scatters around it."""
+        return cast(Lineage, lineage_of(self.context))
+
+    @property
+    def sample(self) -> str | None:
+        """Its sample's name, under --samples."""
+        return self.lineage.sample
+
+    @property
+    def scattered_inputs(self) -> Inputs:
         """Its own value of each input that it, or a workflow around it, is scattered over."""
-        return scattered_inputs(self.context)
+        return self.lineage.scattered
 
 
 def resources_of(step: Step, count: int) -> Resources:

@@ -13,16 +13,18 @@ from typing import Any
 
 from cwltool.command_line_tool import ExpressionJob
 from cwltool.context import RuntimeContext
-from cwltool.process import Process, shortname
+from cwltool.process import shortname
 
 from cwl_cuda.base.log import logger
-from cwl_cuda.runner.cwl import held_log
+from cwl_cuda.runner.cwl import thread_log
 from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
-from cwl_cuda.runner.cwl.shims.context import set_receiver
+from cwl_cuda.runner.cwl.lineage import Lineage
+from cwl_cuda.runner.cwl.outline import Outline, certain_tools
+from cwl_cuda.runner.cwl.shims.context import lineage_of, set_lineage, set_receiver
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback
-from cwl_cuda.runner.cwl.shims.provenance import Provenance
-from cwl_cuda.runner.cwl.stages import Stages
+from cwl_cuda.runner.cwl.shims.workflows import rename_workflow
+from cwl_cuda.runner.cwl.step_names import in_sample, numbered
 
 # A pass over a waiting scatter costs as much as the scatter is long. While there is other work
 # to start, passes that find nothing get this share of a core.
@@ -34,31 +36,29 @@ class WorkflowDriver:
 
     def __init__(
         self,
-        process: Process,
+        outline: Outline,
         job_order: Any,
         on_end: Callback,
-        context: RuntimeContext,
         *,
         parallel: bool,
         on_failure: Callable[[], None],
+        sample: str | None = None,
     ) -> None:
-        self.name = shortname(process.tool["id"])
-        self.keeps_going = context.on_error == "continue"
-        self.stages = Stages(process)
-        self.provenance = Provenance(process, job_order, context)
         self.may_have_more = True  # whether a pass could find something
-        self.expected: Counter[Process] = Counter()  # steps that are sure to come, by their tools
+        self._outline, self._provenance = outline, outline.provenance
         self._parallel = parallel
         self._on_end, self._on_failure = on_end, on_failure
         self._new: list[ToolCall] = []
         self._ended = self._has_failed = self._was_stuck = False
         self._failures: list[tuple[Callback, Any, str]] = []
         self._stopped: list[tuple[Callback, Any, str]] = []
-        self._names: set[str] = set()
-        self._counts: Counter[str] = Counter()
+        self._expected: Counter[GpuTool] = Counter()  # this workflow's part of `outline.expected`
         self._next_pass = 0.0
+        self._expect(certain_tools(outline.process))
+        context = outline.context.copy()
         set_receiver(context, self)
-        self._jobs = iter(process.job(job_order, self._end_workflow, context))
+        set_lineage(context, Lineage(sample))
+        self._jobs = iter(outline.process.job(job_order, self._end_workflow, context))
 
     def receive_tool(
         self, tool: GpuTool, job_order: Any, callback: Callback, context: RuntimeContext
@@ -68,22 +68,35 @@ class WorkflowDriver:
         A scatter starts its pass again from the top after each thing that it yields. So under
         --parallel nothing is yielded, and one pass brings in the whole scatter.
         """
-        name = stem = context.name or shortname(tool.tool.get("id", "job"))
-        while name in self._names:  # cwltool's way counts up from 2 for every job
-            self._counts[stem] += 1
-            name = f"{stem}_{self._counts[stem] + 1}"
-        self._names.add(name)
+        name = self._outline.names.new(tool.place, context.name, lineage_of(context))
         call = ToolCall(name, tool, job_order, callback, context)
         self._new.append(call)
-        self.expected[tool] = max(0, self.expected[tool] - 1)
+        if self._expected[tool]:
+            self._expected[tool] -= 1
+            self._outline.expected[tool] -= 1
         return () if self._parallel else (call,)
 
-    def receive_workflow(self, job: Any) -> Iterable[Any]:
+    def receive_workflow(self, job: Any, context: RuntimeContext) -> Iterable[Any]:
         """Take the job that marks the start of a workflow."""
-        job.run(self.provenance.begin(job))
-        plain = (step for step in job.workflow.steps if not step.tool.keys() & {"scatter", "when"})
-        self.expected.update(step.embedded_tool for step in plain)
+        lineage = lineage_of(context)
+
+        def name_of(stem: str) -> str:
+            return in_sample(numbered(stem, lineage.positions), lineage)
+
+        if not context.research_obj:  # provenance needs names that are unique
+            rename_workflow(job, name_of(context.name or ""), name_of)
+        job.run(self._provenance.begin(job))
+        if job.workflow in self._outline.uncertain:  # else its tools are expected already
+            self._expect(certain_tools(job.workflow))
         return ()
+
+    def _expect(self, tools: Iterable[GpuTool]) -> None:
+        counts = Counter(tools)
+        self._expected.update(counts)
+        self._outline.expected.update(counts)
+
+    def note_backlog(self, count: int) -> None:
+        """Do nothing. One workflow hands over all its ready steps, however many are waiting."""
 
     def is_due(self, urgent: bool) -> bool:
         """Tell whether to advance now. It is `urgent` when the run has nothing else to start."""
@@ -92,7 +105,7 @@ class WorkflowDriver:
     def advance(self) -> list[ToolCall]:
         """Run the workflow until it yields, and return the calls that have become ready."""
         began, cpu = time.monotonic(), time.thread_time()
-        with self.provenance.lock:
+        with self._provenance.lock:
             job: Any = next(self._jobs, StopIteration)
             if job is None or job is StopIteration:
                 self.may_have_more, self._ended = False, job is StopIteration
@@ -101,10 +114,15 @@ class WorkflowDriver:
             elif not isinstance(job, ToolCall):
                 self._run_here(job)
         new, self._new = self._new, []
-        return self.stages.arrange(new) if self._parallel else new
+        return self._outline.stages.arrange(new) if self._parallel else new
 
-    def try_once_more(self) -> bool:
-        """When nothing is left to run, allow one more pass. Return False if that was done."""
+    def go_on(self) -> bool:
+        """When nothing is left to run, hand over the failures, or allow one more pass.
+
+        Return False if there is nothing more to try.
+        """
+        if self._deliver_failures():
+            return True
         if self._was_stuck and not (self._ended or self._has_failed):
             logger.error("Workflow cannot make any more progress.")
         self.may_have_more = not (self._ended or self._was_stuck)
@@ -117,27 +135,34 @@ class WorkflowDriver:
         The next step must be in the queue before its predecessor's cores are given to others.
         `seconds` is how long the step ran, so that many short steps cannot cause many passes.
         """
-        if self.stages.of(call).feeds:
+        if self._outline.stages.of(call).feeds:
             self._next_pass -= seconds
 
-    def end_call(self, call: ToolCall, outputs: Any, status: str, *, stopped: bool) -> None:
-        """Take the result of a call."""
+    def end_call(self, call: ToolCall, outputs: Any, status: str, ending: str | None) -> None:
+        """Take the result of a call. `ending` is "stopped" or "cancelled" if it did not fail."""
         if status != "success" and not (outputs or (outputs == {} and call.context.toplevel)):
             # Nulls, or the workflow would add an error for each missing output.
             outputs = {shortname(port["id"]): None for port in call.tool.tool["outputs"]}
-        self._deliver(call.callback, outputs, status, stopped)
+        self._deliver(call.callback, outputs, status, ending)
 
-    def deliver_failures(self) -> bool:
+    def cancel(self, name: str) -> None:
+        """Do nothing. Only a cohort has samples to cancel."""
+
+    def close(self) -> None:
+        """Expect no more steps of this workflow."""
+        self._outline.expected.subtract(self._expected)
+
+    def _deliver_failures(self) -> bool:
         """Hand the failures that were held back to the workflow. Return True if there were any."""
         stopped, self._stopped = self._stopped, []
         failures, self._failures = self._failures, []
-        with self.provenance.lock:
-            held_log.hold([])  # the workflow would call a stopped step a failed one
+        with self._provenance.lock:
+            thread_log.hold([])  # the workflow would call a stopped step a failed one
             try:
                 for callback, outputs, status in stopped:
                     callback(outputs, status)
             finally:
-                held_log.hold(None)
+                thread_log.hold(None)
             for callback, outputs, status in failures:
                 callback(outputs, status)
         self.may_have_more |= bool(stopped or failures)
@@ -145,8 +170,8 @@ class WorkflowDriver:
 
     def wind_up(self) -> None:
         """Let a failed workflow give what outputs it has, and run nothing more."""
-        self.deliver_failures()
-        with self.provenance.lock:
+        self._deliver_failures()
+        with self._provenance.lock:
             for job in self._jobs:
                 if job is None:
                     break
@@ -154,10 +179,10 @@ class WorkflowDriver:
     def _run_here(self, job: Any) -> None:
         if isinstance(job, ExpressionJob) and (callback := job.output_callback):
             job.output_callback = lambda out, status: self._deliver(callback, out, status)
-        job.run(self.provenance.begin(job))
+        job.run(self._provenance.begin(job))
 
     def _deliver(
-        self, callback: Callback, outputs: Any, status: str, stopped: bool = False
+        self, callback: Callback, outputs: Any, status: str, ending: str | None = None
     ) -> None:
         """Hand a result to the workflow. A failure is held back until all else has run.
 
@@ -166,18 +191,21 @@ class WorkflowDriver:
         """
         self.may_have_more, self._was_stuck = True, False
         if status == "success":
-            with self.provenance.lock:
+            with self._provenance.lock:
                 callback(outputs, status)
         else:
-            (self._stopped if stopped else self._failures).append((callback, outputs, status))
-            self._note_failure()
+            (self._stopped if ending else self._failures).append((callback, outputs, status))
+            if ending == "cancelled":  # the other steps go on, whatever --on-error says
+                self._has_failed = True
+            else:
+                self._note_failure()
 
     def _end_workflow(self, outputs: Any, status: str) -> None:
         self._on_end(outputs, status)
-        if status != "success":
+        if status != "success" and not self._has_failed:
             self._note_failure()
 
     def _note_failure(self) -> None:
         self._has_failed = True
-        if not self.keeps_going:
+        if not self._outline.keeps_going:
             self._on_failure()

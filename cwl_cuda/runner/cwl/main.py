@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import Any
 
 import argcomplete
 import cwltool.main
 import psutil
 from cwltool.context import LoadingContext
 from cwltool.executors import JobExecutor
+from cwltool.secrets import SecretStore
 from schema_salad.exceptions import ValidationException
 
 from cwl_cuda.base.arguments import attach_arguments
@@ -20,6 +22,13 @@ from cwl_cuda.base.log import logging_to_stderr
 from cwl_cuda.runner.cwl.documents.loading import loading_context
 from cwl_cuda.runner.cwl.documents.schemas import register_schemas
 from cwl_cuda.runner.cwl.shims.arguments import cwltool_parser
+
+
+class _SecretStore(SecretStore):
+    """Allows a secret input to be absent, as it is from the job when a sheet gives it."""
+
+    def store(self, secrets: list[str], job: Any) -> None:
+        super().store([name for name in secrets if job.get(name) is not None], job)
 
 
 def parse_arguments(
@@ -47,7 +56,7 @@ def run_cwltool(
         args.workflow or args.version or args.print_supported_versions or os.path.isfile("CWLFile")
     ):
         raise CwlCudaError("a CWL document is required, and none was given. See --help.")
-    args.enable_ext = True
+    args.enable_ext, args.secret_store = True, _SecretStore()
     with logging_to_stderr(args.debug):
         loading = loading_context(LoadingContext(vars(args)))
     # A shell's `2> >(gzip)` is a child too, and not the run's.

@@ -8,6 +8,7 @@ from typing import Any
 from schema_salad.ref_resolver import file_uri, uri_file_path
 
 FileObject = MutableMapping[str, Any]  # a File or a Directory
+_NOT_PRINTED = ("path", "nameext", "nameroot", "dirname", "http://commonwl.org/cwltool#generation")
 
 
 def is_file_object(value: Any) -> bool:
@@ -64,3 +65,14 @@ def container_of(path: str, places: Collection[str]) -> str | None:
         if not name:
             return None
     return path
+
+
+def as_printed(value: Any) -> Any:
+    """Return an output value as cwltool prints it: with paths, and without its working notes."""
+    if isinstance(value, list):
+        return list(map(as_printed, value))
+    if not isinstance(value, Mapping):
+        return value
+    hidden = _NOT_PRINTED if is_file_object(value) else ()
+    printed = {key: as_printed(item) for key, item in value.items() if key not in hidden}
+    return printed | {"path": path} if hidden and (path := local_path(printed)) else printed

@@ -1,7 +1,7 @@
 """An executor that runs nothing, and notes what each step would need."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,14 @@ class PlannedStep:
 
 
 class Planner(NoopJobExecutor):
-    """Lists in `steps` what each of a process's tools would need."""
+    """Lists in `steps` what each of a process's tools would need.
 
-    def __init__(self, settings: Settings) -> None:
+    `prepare` is given the process, its job order and the context first, and may raise.
+    """
+
+    def __init__(self, settings: Settings, prepare: Callable[[Process, Any, Any], None]) -> None:
         super().__init__()
+        self._prepare = prepare
         self.steps: list[PlannedStep] | None = None
         self._settings = settings
         self._needs = NeedEvaluator(settings)
@@ -54,6 +58,7 @@ class Planner(NoopJobExecutor):
             job_order = adopt_job_requirements(process, job_order_object)
             changes = change_steps(process, self._settings)
             warn_of_idle_placements(process)
+            self._prepare(process, job_order, runtime_context)
             self.steps = []
             for leaf in leaf_processes(process, job_order):
                 need, warnings = None, []

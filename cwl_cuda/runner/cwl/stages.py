@@ -75,9 +75,12 @@ def _sources(step: WorkflowStep) -> Iterator[str]:
 
 def _input_size(call: ToolCall) -> int | None:
     """Return the size of a call's input files. None if a scattered input's size is unknown."""
-    if None in _sizes(call.scattered_inputs):
-        return None
-    known = [size for size in _sizes(call.job_order) if size is not None]
+    return None if None in _sizes(call.scattered_inputs) else total_size(call.job_order)
+
+
+def total_size(inputs: Any) -> int | None:
+    """Return the size of the files among some inputs; None if there are none."""
+    known = [size for size in _sizes(inputs) if size is not None]
     return sum(known) if known else None
 
 

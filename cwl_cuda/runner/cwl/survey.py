@@ -147,6 +147,7 @@ def check_before_run(
     needs: NeedEvaluator,
     backend: Backend,
     context: RuntimeContext,
+    may_be_cached: bool,
 ) -> None:
     """Refuse a workflow with a step that can never run. A lone tool is checked as it is queued."""
     refusals = []
@@ -160,7 +161,7 @@ def check_before_run(
             fit = backend.assess(need)
             if fit.refused:
                 message = refusal(f"step {leaf.name}", need, fit.problem)
-                if leaf.conditional or context.cachedir:
+                if leaf.conditional or may_be_cached:
                     reason = leaf.unless or "its result is cached"
                     logger.warning("Unless %s, this run will fail: %s", reason, message)
                 else:

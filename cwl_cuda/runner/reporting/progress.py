@@ -1,4 +1,4 @@
-"""Telling how far a run is: in the live view on a terminal, and else now and then in the log."""
+"""Telling how far a run is: in its record, in the live view on a terminal, or in the log."""
 
 import logging
 import time
@@ -8,48 +8,55 @@ from dataclasses import replace
 
 from cwl_cuda.backends.base import Backend
 from cwl_cuda.base.log import logger
-from cwl_cuda.report.live import LiveView, Progress, on_terminal
-from cwl_cuda.runner.cwl.documents.tool import GpuTool
-from cwl_cuda.runner.cwl.driver import WorkflowDriver
+from cwl_cuda.report.live import LiveView, on_terminal
+from cwl_cuda.report.progress import Counts, Progress
+from cwl_cuda.runner.cwl.outline import Outline
 from cwl_cuda.runner.reporting.reporter import Reporter
 from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
 from cwl_cuda.runner.tasks.task import Task
 
 _FIRST_GAP, _LONGEST_GAP = 2.0, 300.0  # seconds between lines of the log; the gap doubles
+_SAVE_GAP, _QUIET_SAVE_GAP = 0.2, 5.0  # seconds between saves, with and without news
+_SAVING_SHARE = 0.02  # of the time, in a huge run
 _NOT_WAITING = {State.RUNNING, State.UNDECIDED}
 
 
 class ProgressDisplay:
     """Shows a run's progress: a live footer on a terminal, and occasional log lines elsewhere."""
 
-    def __init__(self, backend: Backend, driver: WorkflowDriver, reporter: Reporter) -> None:
+    def __init__(self, backend: Backend, outline: Outline, reporter: Reporter) -> None:
         self._backend = backend
-        self._driver = driver
+        self._outline = outline
         self._reporter = reporter
         self._view = LiveView() if _has_terminal() else None
         self._gap = _FIRST_GAP
         self._log_at = time.monotonic() + _FIRST_GAP
         self._logged: Progress | None = None
-
-    @property
-    def is_live(self) -> bool:
-        """Whether it wants to draw several times a second."""
-        return self._view is not None
+        self._save_at = self._ask_at = 0.0
+        self._saved: object = None
 
     def update(self, tasks: TaskTable[Task]) -> None:
-        """Draw or log, if that is due."""
+        """Save, draw or log, if that is due."""
+        self._save(tasks)
         if self._view and not self._view.due:
             return
-        if self._view and (board := self._backend.board()):
-            self._view.draw(replace(self._progress(tasks), gpus=board))
+        if self._view and ((board := self._backend.board()) or self._reporter.sample_counts):
+            self._view.draw(self.progress(tasks), board)
         elif time.monotonic() >= self._log_at:
-            progress = self._progress(tasks)
+            progress = self.progress(tasks)
             counts = replace(progress, seconds_left=None, at_least=False)
-            several = progress.done + progress.failed + progress.running + progress.waiting > 1
-            if several and counts != self._logged:
-                logger.info("Steps: %s.", ", ".join(progress.phrases()))
+            if (progress.samples or progress.steps.total > 1) and counts != self._logged:
+                title = "Progress" if progress.samples else "Steps"
+                logger.info("%s: %s.", title, ", ".join(progress.phrases()))
                 self._logged, self._gap = counts, min(2 * self._gap, _LONGEST_GAP)
             self._log_at = time.monotonic() + self._gap
+
+    def cancellations(self) -> list[str]:
+        """Return the names that `cwl-cuda cancel` has asked for since the last call."""
+        if (now := time.monotonic()) < self._ask_at:
+            return []
+        self._ask_at = now + _SAVE_GAP
+        return self._reporter.recorder.cancellations()
 
     def close(self) -> None:
         """Give the terminal back."""
@@ -57,19 +64,38 @@ class ProgressDisplay:
             self._view.close()
             self._view = None
 
-    def _progress(self, tasks: TaskTable[Task]) -> Progress:
+    def progress(self, tasks: TaskTable[Task]) -> Progress:
+        """Count the steps and the samples, and estimate the time left."""
+        reporter, now, ending = self._reporter, time.monotonic(), self._backend.ending
         running = [task.attempts[-1] for task in tasks[State.RUNNING]]
-        states = () if self._backend.ending else TRANSITIONS.keys() - _NOT_WAITING
-        waiting = (task for state in states for task in tasks[state])
-        reporter, now = self._reporter, time.monotonic()
-        to_come: Counter[Hashable] = Counter(task.tool for task in waiting)
-        count = to_come.total()
-        to_come.update({t: n for t, n in self._driver.expected.items() if isinstance(t, GpuTool)})
-        ages = [(attempt.task.tool, now - attempt.began) for attempt in running]
-        left = reporter.forecast.time_left(ages, to_come, self._backend.parallel)
+        states = () if ending else TRANSITIONS.keys() - _NOT_WAITING
+        waiting = Counter(task.tool for state in states for task in tasks[state])
+        to_come = waiting if ending else waiting + self._outline.expected
+        steps, tools = Counts(waiting=waiting.total(), running=len(running)), {}
+        for tool in self._outline.tools:
+            ended = reporter.ended.get(tool.place, Counts())
+            for name, count in vars(ended).items():
+                steps.add(name, count)
+            tools[tool.place] = replace(ended, waiting=to_come[tool])
+        for attempt in running:
+            tools[attempt.task.tool.place].running += 1
+        ages: list[tuple[Hashable, float]] = [(a.task.tool, now - a.began) for a in running]
+        left = reporter.forecast.time_left(ages, dict(to_come.items()), self._backend.parallel)
         return Progress(
-            reporter.finished, reporter.failed, len(running), count, *(left or (None, False))
+            steps=steps,
+            tools={name: counts for name, counts in tools.items() if counts.total},
+            samples=reporter.sample_counts and replace(reporter.sample_counts),
+            seconds_left=left and left.seconds,
+            at_least=bool(left and left.partial),
         )
+
+    def _save(self, tasks: TaskTable[Task]) -> None:
+        began, news = time.monotonic(), (tasks.moves, self._reporter.recorder.journal_size)
+        if began >= self._save_at + _QUIET_SAVE_GAP * (news == self._saved):
+            cpu = time.thread_time()
+            self._reporter.save(self.progress(tasks), tasks[State.RUNNING])
+            self._saved, cost = news, time.thread_time() - cpu
+            self._save_at = time.monotonic() + max(_SAVE_GAP, cost / _SAVING_SHARE)
 
 
 def _has_terminal() -> bool:

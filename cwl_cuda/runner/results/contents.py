@@ -95,7 +95,10 @@ class Contents:
         return Content(
             digest=_digest((entry.name, self._checksum(entry)) for entry in entries),
             written=_digest((status.st_ino, status.st_mtime_ns) for status in statuses),
-            touched=_digest(status.st_ctime_ns for status in statuses),
+            # Delivery makes and removes hard links to results, which changes their ctimes.
+            touched=_digest(
+                e.status.st_ctime_ns for e in entries if e.status and not self._is_result(e.path)
+            ),
             links=_digest(status.st_nlink for status in statuses),
         )
 

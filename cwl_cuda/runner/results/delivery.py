@@ -28,6 +28,7 @@ from cwl_cuda.runner.cwl.objects import (
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.manifest import walk
 from cwl_cuda.runner.results.names import Named, Namer
+from cwl_cuda.runner.results.notes import short_digest
 
 _DRAFT = ".cwl-cuda-{}.part"
 
@@ -41,6 +42,7 @@ class Delivery:
         checksums: Checksums,
         *,
         move: bool,
+        link: bool,
         is_temporary: Callable[[str], bool],
         is_cached: Callable[[str], bool],
         add_checksums: bool,
@@ -50,18 +52,23 @@ class Delivery:
         self._outdir = outdir
         self._checksums = checksums
         self._move = move
+        self._link = link  # whether to make hard links to the cache's files
         self._is_temporary = is_temporary
         self._is_cached = is_cached
         self._add_checksums = add_checksums
+        self._has_described = False
         self._drafts: set[str] = set()
-        self._copied: list[tuple[str, str]] = []  # sources and copies, in the current draft
+        self._copied: list[tuple[str, str]] = []  # checksums and copies, in the current draft
+        self._linked: dict[str, tuple[str, tuple[int, int]]] = {}  # checksums, sizes and mtimes
 
-    def deliver(self, named: list[Named]) -> None:
+    def fingerprint(self, named: list[Named]) -> str:
+        """Return a digest of the outputs' names and contents."""
+        facts = [(each.name, self._contents(each.item)) for each in self._described(named)]
+        return short_digest(repr(sorted(facts)))
+
+    def put(self, named: list[Named]) -> None:
         """Put every output under its name."""
-        named = [each for each in named if is_literal(each.item) or local_path(each.item)]
-        new = [each for each in named if each.is_new]
-        for each in named:
-            self._describe(each.item)
+        new = [each for each in self._described(named) if each.is_new]
         try:
             # An input that lies in --outdir is copied before anything there is replaced.
             early = {each.name: self._prepare(each) for each in new if self._lies_in_outdir(each)}
@@ -72,8 +79,32 @@ class Delivery:
             with signals_deferred():
                 for draft in self._drafts:
                     _remove(draft)
-        for each in named:
-            _relocate(each.item, os.path.join(self._outdir, each.name))
+
+    def relocate(self, named: list[Named], outdir: str) -> None:
+        """Point the outputs' objects to the folder in which they now are."""
+        for each in self._described(named):
+            _relocate(each.item, os.path.join(outdir, each.name))
+        # A new link changes a file's ctime. It need not be read again for that.
+        for source, (checksum, written) in self._linked.items():
+            with contextlib.suppress(OSError):
+                if _written(source) == written:
+                    self._checksums.remember_copy(source, checksum)
+
+    def _described(self, named: list[Named]) -> list[Named]:
+        """Return the outputs that can be delivered, with their listings and checksums."""
+        named = [each for each in named if is_literal(each.item) or local_path(each.item)]
+        if not self._has_described:
+            self._has_described = True
+            for each in named:
+                self._describe(each.item)
+        return named
+
+    def _contents(self, item: FileObject) -> str:
+        if item["class"] == "Directory":
+            return repr(sorted((each.name, self._contents(each.item)) for each in _entries(item)))
+        if "checksum" not in item and (path := local_path(item)):
+            return self._checksums.of(os.path.realpath(path))
+        return str(item.get("checksum") or item["contents"])
 
     def _lies_in_outdir(self, each: Named) -> bool:
         path = os.path.realpath(local_path(each.item) or "/")
@@ -185,6 +216,12 @@ class Delivery:
                 os.link(source, draft)
                 return
         checksum = self._checksums.known(source) if self._is_cached(source) else None
+        if self._link and self._is_cached(source):
+            with contextlib.suppress(OSError):  # on another disk, or with too many links
+                written = _written(source)
+                os.link(source, draft)
+                self._linked |= {source: (checksum, written)} if checksum else {}
+                return
         shutil.copy2(source, draft)
         if checksum:
             self._copied.append((checksum, draft))
@@ -198,7 +235,7 @@ class Delivery:
                 if moved:
                     _merge(draft, target)
                 elif others:
-                    _set_aside(target)
+                    set_aside(target)
                     os.rename(draft, target)
                 else:
                     self._drafts.add(old := f"{draft}.old")
@@ -212,6 +249,11 @@ class Delivery:
             _replace(draft, target)
         for checksum, path in copied:
             self._checksums.remember_copy(os.path.realpath(target + path[len(draft) :]), checksum)
+
+
+def _written(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def _listing(folder: str) -> Iterator[FileObject]:
@@ -250,15 +292,16 @@ def _merge(draft: str, target: str) -> None:
 
 def _replace(draft: str, target: str) -> None:
     if os.path.lexists(target) and _is_folder(target) != _is_folder(draft):
-        _set_aside(target)
+        set_aside(target)
     os.replace(draft, target)
 
 
-def _set_aside(path: str) -> None:
+def set_aside(path: str) -> None:
+    """Rename a file or a folder that is in the way of an output, and warn of that."""
     names = (f"{path}.replaced{f'_{number}' * (number > 1)}" for number in itertools.count(1))
     aside = next(name for name in names if not os.path.lexists(name))
     os.rename(path, aside)
-    logger.warning("%s held files that this run did not make. It is now %s.", path, aside)
+    logger.warning("%s was in the way, and this run did not make it. It is now %s.", path, aside)
 
 
 def _is_folder(path: str) -> bool:

@@ -21,6 +21,7 @@ class Finished:
     outputs: Any
     folder: str | None  # None if it is in the cache
     scattered_inputs: Mapping[str, Any]
+    sample: str | None
 
 
 def keep(steps: Sequence[Finished], prefix: str) -> str:

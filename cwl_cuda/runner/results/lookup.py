@@ -109,6 +109,11 @@ class Lookup:
                 self.is_cacheable = False  # until the manifest is written
                 self.is_cacheable = self._save_result(draft, job, outputs, exit_code)
 
+    @property
+    def reserved(self) -> str | None:
+        """The key of the result that this step has undertaken to make."""
+        return self._reserved
+
     def release(self) -> str | None:
         """Let other steps and runs make this result. Return the key that was reserved."""
         if self._draft:

@@ -81,7 +81,7 @@ class Namer:
         return name, number
 
     def skip(self, expected: Expected, port: str) -> None:
-        """Pass over an output of a step that failed or never ran."""
+        """Reserve the names that an output would have had, if its step had not failed."""
         if expected.once:
             for name in expected.names:
                 self.reserve(name, port)

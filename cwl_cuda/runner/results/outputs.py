@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,19 @@ from cwl_cuda.runner.cwl.workspace import Workspace
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.delivery import Delivery
 from cwl_cuda.runner.results.kept import Finished, keep
-from cwl_cuda.runner.results.names import Namer, name_outputs, without_missing
+from cwl_cuda.runner.results.names import Named, Namer, name_outputs, without_missing
 from cwl_cuda.runner.results.notes import Notes
 
 
 class RunOutputs:
     """Collects one run's finished steps, and sees that none of their outputs is lost."""
 
-    def __init__(self, expected: Mapping[str, Expected], workspace: Workspace) -> None:
+    def __init__(
+        self, expected: Mapping[str, Expected], workspace: Workspace, *, link: bool = False
+    ) -> None:
         self.finished: list[Finished] = []
+        self.delivered_samples: set[str] = set()
+        self._link = link  # whether outputs may be hard links to the cache's files
         self._expected = expected
         self._workspace = workspace
         self.outdir = workspace.context.outdir and os.path.abspath(workspace.context.outdir)
@@ -59,14 +63,14 @@ class RunOutputs:
 
     def keep_the_rest(self) -> str | None:
         """After a stop or a failure, keep what was not delivered. Return the folder, if any."""
-        steps = [step for step in self.finished if step.folder and self._has_more(step)]
-        if not steps:
+        steps = [s for s in self.finished if s.folder and s.sample not in self.delivered_samples]
+        if not any(map(self._has_more, steps)):
             return None
         if self._workspace.context.move_outputs == "leave" and self._delivered is not None:
             return self._workspace.roots[0]  # the output object names the present paths
         with signals_deferred():
             try:
-                return keep([s for s in self.finished if s.folder], self._workspace.outdir_prefix)
+                return keep(steps, self._workspace.outdir_prefix)
             except OSError:
                 self._workspace.keep = True
                 return os.path.dirname(self._workspace.outdir_prefix)
@@ -78,10 +82,18 @@ class RunOutputs:
         own = (path for path in paths_in(step.outputs) if container_of(path, folder))
         return not all(container_of(path, self._delivered) for path in own)
 
+    def prepare(
+        self, outputs: Any, folder: Path, checksums: Checksums
+    ) -> tuple[Any, list[Named], Delivery]:
+        """Return a copy of one sample's outputs, their names, and their delivery to a folder."""
+        outputs = _unshared(outputs)
+        named = name_outputs(outputs, Namer((), self._identify), {}, lambda _: {})
+        temporary = self._workspace.private_roots
+        return outputs, named, self._delivery(str(folder), checksums, temporary)
+
     def _put(
         self, outputs: dict[str, Any], outdir: str, failed: bool, checksums: Checksums | None
     ) -> None:
-        context = self._workspace.context
         temporary = {os.path.realpath(step.folder) for step in self.finished if step.folder}
         temporary.update(self._workspace.private_roots)
         makers: dict[str, Mapping[str, Any]] = {
@@ -89,31 +101,37 @@ class RunOutputs:
             for step in (reversed(self.finished) if failed else ())
             for item in file_objects(step.outputs)
         }
-
-        def identify(path: str) -> str:
-            # Identical steps reach one cached result by different paths, and each gets a copy.
-            real = os.path.realpath(path)
-            return os.path.normpath(path) if self._is_cached(real) else real
-
         named = name_outputs(
             outputs,
-            Namer(self._names_in_use(outdir), identify),
+            Namer(self._names_in_use(outdir), self._identify),
             self._expected if failed else {},
             lambda item: makers.get(item["location"], {}),
         )
-        delivery = Delivery(
-            outdir,
-            checksums or Checksums(Notes([], lambda: Path(os.devnull)), lambda: False),
-            move=context.move_outputs == "move",
-            is_temporary=lambda path: bool(container_of(path, temporary)),
-            is_cached=self._is_cached,
-            add_checksums=context.compute_checksum is not False,
-        )
-        delivery.deliver(named)
+        checksums = checksums or Checksums(Notes([], lambda: Path(os.devnull)), lambda: False)
+        delivery = self._delivery(outdir, checksums, temporary)
+        delivery.put(named)
+        delivery.relocate(named, outdir)
         self._delivered = delivery.sources
         for path in delivery.moved if self._workspace.keep and not failed else ():
             with contextlib.suppress(OSError):  # --leave-tmpdir is no reason for a second copy
                 os.unlink(path)
+
+    def _delivery(self, outdir: str, checksums: Checksums, temporary: Collection[str]) -> Delivery:
+        context = self._workspace.context
+        return Delivery(
+            outdir,
+            checksums,
+            move=context.move_outputs == "move",
+            link=self._link,
+            is_temporary=lambda path: bool(container_of(path, temporary)),
+            is_cached=self._is_cached,
+            add_checksums=context.compute_checksum is not False,
+        )
+
+    def _identify(self, path: str) -> str:
+        # Identical steps reach one cached result by different paths, and each gets a copy.
+        real = os.path.realpath(path)
+        return os.path.normpath(path) if self._is_cached(real) else real
 
     def _is_cached(self, path: str) -> bool:
         return bool(self._cachedir and container_of(path, [self._cachedir]))

@@ -146,6 +146,7 @@ def manifest_of(keyed: Keyed, image: LocalImage | None, **facts: Any) -> Manifes
     return Manifest(
         tool=keyed.call.tool.place,
         step=keyed.call.name,
+        sample=keyed.call.sample,
         key=keyed.key.digest,
         parts=keyed.key.parts,
         image_id=image.id if image else None,

@@ -25,7 +25,7 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-from cwl_cuda.leases.folder import try_lock
+from cwl_cuda.base.files import try_lock
 
 KEY = re.compile(r"[0-9a-f]{32}")
 _AREA = re.compile(r"cwl-cuda-[0-9]+(-[0-9]+)?")

@@ -7,6 +7,8 @@ modules in this order:
 - `task` holds the data of a task and of an attempt.
 - `lifecycle` makes every move, each in answer to one event. It runs in the main thread.
 - `loop` is the main thread. It waits for events, and passes them to the lifecycle.
+  It gets new tasks from a `driver`.
+- `duplicates` lets identical tasks wait for one result.
 - `workers` runs slow work in other threads: cache searches, image pulls and attempts.
 - `execution` is one attempt, in its own thread. `verdicts` finds failures behind an exit code 0,
   and `output_tail` keeps the end of a step's output.

@@ -7,7 +7,7 @@ from typing import Any
 from cwl_cuda.backends.base import STOPPED, Backend, Outcome
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.launch.command import Command
-from cwl_cuda.runner.cwl import held_log
+from cwl_cuda.runner.cwl import thread_log
 from cwl_cuda.runner.cwl.call import resources_of
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.overrides import change_command
@@ -45,6 +45,10 @@ class Execution:
 
     def run(self) -> None:
         """Fill in the attempt. An error is raised only if the job cannot be made."""
+        with self._observer.logging(self._attempt):
+            self._run()
+
+    def _run(self) -> None:
         attempt, lookup = self._attempt, self._attempt.task.lookup
         found = lookup.begin(attempt.step.gpu_count) if lookup else None
         if isinstance(found, Hit):
@@ -56,7 +60,7 @@ class Execution:
         except BaseException as error:
             attempt.error, attempt.status = error, "permanentFail"
         finally:
-            held_log.hold(None)
+            thread_log.hold(None)
         self._provenance.record_gpus(self._context, attempt.outcome)
         if attempt.status != "success" and not attempt.stopped:
             attempt.evidence = self._observer.examine(attempt)
@@ -88,7 +92,7 @@ class Execution:
     def _run_command(self, command: Command) -> int:
         """Run the job's process through the back end, and return an exit code for cwltool."""
         attempt, job = self._attempt, self._job
-        held_log.hold(attempt.held_log)
+        thread_log.hold(attempt.held_log)
         attempt.outcome = outcome = self._ask_backend(command)
         if outcome.stopped:
             raise CwlCudaError(STOPPED)
@@ -107,16 +111,17 @@ class Execution:
         return code
 
     def _ask_backend(self, command: Command) -> Outcome:
-        attempt, backend = self._attempt, self._backend
+        attempt, step, backend = self._attempt, self._attempt.step, self._backend
         command = change_command(command, attempt.task.tool, backend.settings)
         attempt.in_backend, attempt.captured = True, (command.stdout, command.stderr)
         try:
-            outcome = (
-                Outcome(stopped=True) if backend.ending else backend.run(attempt.step, command)
-            )
+            is_over = backend.ending or step.cancelled
+            outcome = Outcome(stopped=True) if is_over else backend.run(step, command)
         finally:
             attempt.in_backend = False
         if not isinstance(outcome, Outcome):
             raise CwlCudaError(f"the back end returned {outcome!r}, which is not an Outcome.")
+        if step.cancelled and (outcome.failure or outcome.exit_code != 0):
+            return replace(outcome, stopped=True, failure=None, cause=None)
         # A plugin may give an exception where text is expected.
         return replace(outcome, failure=str(outcome.failure)) if outcome.failure else outcome

@@ -10,7 +10,6 @@ import functools
 import logging
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -23,11 +22,12 @@ from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.recovery.policy import Plan
 from cwl_cuda.request.model import Need
-from cwl_cuda.runner.cwl import held_log
-from cwl_cuda.runner.cwl.driver import WorkflowDriver
+from cwl_cuda.runner.cwl import thread_log
+from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.errors import has_own_exit_code, message_of
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
 from cwl_cuda.runner.cwl.objects import file_objects
+from cwl_cuda.runner.cwl.outline import Outline
 from cwl_cuda.runner.cwl.overrides import count_warning, note_sighting
 from cwl_cuda.runner.cwl.shims.images import ImageSource
 from cwl_cuda.runner.cwl.survey import refusal
@@ -37,6 +37,8 @@ from cwl_cuda.runner.results.kept import Finished
 from cwl_cuda.runner.results.lookup import Lookup
 from cwl_cuda.runner.results.reuse import Hit
 from cwl_cuda.runner.results.store import BusyError
+from cwl_cuda.runner.tasks.driver import Driver
+from cwl_cuda.runner.tasks.duplicates import Duplicates
 from cwl_cuda.runner.tasks.execution import Execution
 from cwl_cuda.runner.tasks.images import Images
 from cwl_cuda.runner.tasks.output_tail import OutputTail
@@ -56,7 +58,8 @@ class Run:
     """The parts of one run that its tasks use."""
 
     backend: Backend
-    driver: WorkflowDriver
+    outline: Outline
+    driver: Driver
     needs: NeedEvaluator
     cache: Cache | None
     observer: Observer
@@ -73,14 +76,31 @@ class Lifecycle:
         self._run, self._backend, self._driver = run, run.backend, run.driver
         self._workers = workers
         self._images = Images(workers, self._after_fetch, remote=run.backend.remote)
-        self._retries = Retries(run.backend, run.driver.keeps_going)
+        self._retries = Retries(run.backend, run.outline.keeps_going)
         self._by_step: dict[Step, Task] = {}  # the QUEUED tasks, as the back end knows them
-        self._by_key: dict[str, list[Task]] = defaultdict(list)  # DUPLICATEs of this run's tasks
+        self._duplicates = Duplicates()
+        self._cancelled: set[str | None] = set()  # the names of steps and samples
         self._next_wake = math.inf
         self._once = Once()
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether no task can move until the postponed failures are decided."""
+        tasks = self.tasks
+        if len(tasks) > len(tasks[State.UNDECIDED]) + len(tasks[State.DUPLICATE]):
+            return False
+        return all(task.wake_at == math.inf for task in tasks[State.DUPLICATE])
+
+    def add(self, call: ToolCall) -> None:
+        """Make a NEW task."""
+        self.tasks.add(task := Task(call))
+        self._run.observer.task_added(task)
+
     def admit(self, task: Task) -> None:
         """Send a NEW task on its way: to the cache, to its image, or into the queue."""
+        if self._is_cancelled(task):
+            self._cancel(task)
+            return
         with self._handling_errors(task):
             if not task.attempts:
                 self._prepare(task)
@@ -90,7 +110,7 @@ class Lifecycle:
             elif task.lookup and task.is_cached:
                 count = step.fit.count_min if step.fit.refused else self._backend.obtainable(step)
                 self.tasks.move(task, State.SEARCHING)
-                search = functools.partial(task.lookup.find, count)
+                search = functools.partial(_search, task, task.lookup, count)
                 self.searches.add(step.rank, search, functools.partial(self._after_search, task))
             else:
                 self._enqueue(task)
@@ -117,7 +137,8 @@ class Lifecycle:
         rank = rank_of(
             repeated=bool(task.attempts),
             gpu=fit.count_max > 0,
-            depth=self._driver.stages.of(call).depth,
+            depth=self._run.outline.stages.of(call).depth,
+            sample=call.turn,
             size=call.size,
         )
         step = Step(
@@ -125,7 +146,7 @@ class Lifecycle:
             need=need,
             fit=fit,
             tool=call.tool.place,
-            workflow=self._driver.name,
+            workflow=self._run.outline.name,
             repeatable=self._retries.is_repeatable(task),
             rank=rank,
             log_out=call.context.default_stdout,
@@ -136,25 +157,30 @@ class Lifecycle:
         return step
 
     def _after_search(self, task: Task, search: Future[Hit | None]) -> None:
-        if task.state is State.SEARCHING:
-            with self._handling_errors(task):
-                if hit := search.result():
-                    self._use(task, hit)
-                else:
-                    self._enqueue(task)
+        if task.state is not State.SEARCHING:  # it was cancelled
+            self._release_key(task)
+            return
+        with self._handling_errors(task):
+            if hit := search.result():
+                self._use(task, hit)
+            elif twin := self._duplicates.failed_twin(task):
+                raise CwlCudaError(f"it is the same step as {twin}, which failed.")
+            else:
+                self._enqueue(task)
 
     def _use(self, task: Task, hit: Hit) -> None:
         logger.info("[job %s] Using cached output in %s", task.name, hit.folder)
-        self._driver.provenance.record_cached(task.tool, task.name, hit.outputs)
+        self._run.outline.provenance.record_cached(task.tool, task.name, hit.outputs)
         self._end(task, State.CACHED, hit.outputs)
 
     def _wait_for_duplicate(self, task: Task, key: str | None) -> None:
         """Wait for the task of this run that has reserved the key, or else for another run."""
-        self._once.say(f"[job {task.name}] waits for an identical job", level=logging.INFO)
+        subject = ("duplicate", task.tool if task.call.sample else task.name)
+        self._once.say(f"[job {task.name}] waits for an identical job", subject, logging.INFO)
         self._release_key(task)
         self.tasks.move(task, State.DUPLICATE)
         if key and self._run.cache and self._run.cache.is_reserved(key):
-            self._by_key[key].append(task)
+            self._duplicates.add(task, key)
             task.wake_at = math.inf
         else:
             self._wake_later(task, _ASK_AGAIN)
@@ -162,9 +188,8 @@ class Lifecycle:
     def _release_key(self, task: Task) -> None:
         """Give up a task's reservation in the cache, and let its duplicates search again."""
         key = task.lookup.release() if task.lookup else None
-        for duplicate in reversed(self._by_key.pop(key or "", [])):
-            if duplicate.state is State.DUPLICATE:
-                self.tasks.move(duplicate, State.NEW, first=True)
+        for duplicate in reversed(self._duplicates.take(key)):
+            self.tasks.move(duplicate, State.NEW, first=True)
 
     def _wake_later(self, task: Task, seconds: float) -> None:
         task.wake_at = time.monotonic() + seconds
@@ -210,6 +235,9 @@ class Lifecycle:
     def start(self, step: Step) -> None:
         """Run the attempt of a QUEUED task, which the back end has made ready."""
         task = self._by_step.pop(step)
+        if task.state is State.CANCELLED:  # the back end could not withdraw it
+            self._backend.release(step)
+            return
         attempt = task.attempts[-1]
         attempt.began = time.monotonic()
         if step.refusal:
@@ -217,10 +245,10 @@ class Lifecycle:
             self._fail_to_start(task, CwlCudaError(refusal(step.name, step.need, step.refusal)))
             return
         may_repeat = bool(self._retries.rules(task).retries)
-        if step.need.gpu or may_repeat:
+        if step.need.gpu or may_repeat or task.call.sample:
             attempt.tail = OutputTail(searches_for(step, may_repeat))
             step.watcher = attempt.tail.add
-        image, provenance = self._images.name_for_engine(task.call), self._driver.provenance
+        image, provenance = self._images.name_for_engine(task.call), self._run.outline.provenance
         execution = Execution(attempt, self._backend, provenance, self._run.observer, image)
         self.tasks.move(task, State.RUNNING)
         self._workers.submit(execution.run, functools.partial(self._after_attempt, attempt))
@@ -244,11 +272,13 @@ class Lifecycle:
             return
         if attempt.hit:
             self._use(task, attempt.hit)
+        elif attempt.step.cancelled and attempt.status != "success":
+            self._end(task, State.CANCELLED, None, "permanentFail")
         elif attempt.stopped:
             logger.info("[job %s] was stopped", task.name)
             self.stop(task)
         elif attempt.status == "success":
-            held_log.release(attempt.held_log)
+            thread_log.release(attempt.held_log)
             decisions = self._retries.after_success(attempt)
             self._end(task, State.SUCCEEDED, attempt.outputs)
             self._follow(decisions)
@@ -260,7 +290,7 @@ class Lifecycle:
         self.tasks.move(task, State.UNDECIDED)
         self._run.observer.attempt_failed(attempt)
         self._follow(self._retries.after_failure(attempt))
-        if task.state is State.UNDECIDED:
+        if task.state is State.UNDECIDED and not task.call.sample:
             self._release_key(task)  # its verdict may depend on how its duplicates fare
 
     def _release_grant(self, attempt: Attempt) -> None:
@@ -304,19 +334,39 @@ class Lifecycle:
         if attempt.outcome and attempt.outcome.failure:
             logger.error("[job %s] %s", task.name, attempt.outcome.failure)
         else:
-            held_log.release(attempt.held_log)
+            thread_log.release(attempt.held_log)
         if attempt.error:
             self._log_error(task, attempt.error)
         if task.call.scattered_inputs:  # half a result must not stand among the whole ones
             if any(item.get("size", 1) for item in file_objects(outputs)):
                 self._keep(task, f"{task.name}.failed", outputs)
             outputs = None
+        self._duplicates.note_failure(task)
         self._end(task, State.FAILED, outputs, attempt.status)
 
     def _fail_to_start(self, task: Task, error: BaseException) -> None:
         self._log_error(task, error)
         task.problem = message_of(error)
         self._end(task, State.FAILED, None, "permanentFail")
+
+    def cancel(self, name: str) -> None:
+        """Cancel the sample or the step that has this name, even if it has not yet begun."""
+        logger.warning("%s is cancelled.", name)
+        self._cancelled.add(name)
+        self._driver.cancel(name)
+        for task in filter(self._is_cancelled, self.tasks.everything()):
+            self._cancel(task)
+
+    def _is_cancelled(self, task: Task) -> bool:
+        return task.name in self._cancelled or task.call.sample in self._cancelled
+
+    def _cancel(self, task: Task) -> None:
+        if task.state is State.RUNNING:
+            task.attempts[-1].step.cancelled = True  # it moves when its attempt has ended
+            return
+        if task.state is State.QUEUED and self._backend.withdraw(step := task.attempts[-1].step):
+            del self._by_step[step]
+        self._end(task, State.CANCELLED, None, "permanentFail")
 
     def stop(self, task: Task) -> None:
         """Give up a task, because the run is ending."""
@@ -327,7 +377,7 @@ class Lifecycle:
     def stop_all(self) -> None:
         """Give up every task that has not ended."""
         self.decide_failures()
-        for task in [task for state in TRANSITIONS for task in self.tasks[state]]:
+        for task in self.tasks.everything():
             self.stop(task)
 
     def _end(self, task: Task, state: State, outputs: Any, status: str = "success") -> None:
@@ -337,15 +387,20 @@ class Lifecycle:
             self._keep(task, task.name, outputs)
         self._release_key(task)
         self._retries.forget(task)
-        reported = {State.CACHED: "cached", State.STOPPED: "stopped"}.get(state, status)
-        self._run.observer.task_ended(task, reported)
+        ending = {State.CANCELLED: "cancelled", State.STOPPED: "stopped"}.get(state)
+        reported = "cached" if state is State.CACHED else ending or status
+        self._run.observer.task_ended(task, reported, outputs)
         task.attempts.clear()  # they refer to the task, so only the collector would free them
-        self._driver.end_call(task.call, outputs, status, stopped=state is State.STOPPED)
+        self._driver.end_call(task.call, outputs, status, ending)
 
     def _keep(self, task: Task, name: str, outputs: Any) -> None:
         attempt = task.attempts[-1]
         folder = None if attempt.folder_is_cached else attempt.folder
-        self._run.finished.append(Finished(name, outputs, folder, task.call.scattered_inputs))
+        call = task.call
+        if folder or not call.sample:  # a sample's cached steps need no keeping
+            self._run.finished.append(
+                Finished(name, outputs, folder, call.scattered_inputs, call.sample)
+            )
 
     @contextlib.contextmanager
     def _handling_errors(self, task: Task) -> Iterator[None]:
@@ -366,7 +421,7 @@ class Lifecycle:
 
     def _log_error(self, task: Task, error: BaseException) -> None:
         """Log a task's error. One that decides cwltool's exit code is raised at the end instead."""
-        if task.call.context.toplevel or has_own_exit_code(error):
+        if not task.call.sample and (task.call.context.toplevel or has_own_exit_code(error)):
             self.error = self.error or error
         else:
             trace = error if task.call.context.debug else None
@@ -375,3 +430,8 @@ class Lifecycle:
     def _end_run(self, error: Exception) -> None:
         self.error = self.error or error
         self._backend.stop.set()
+
+
+def _search(task: Task, lookup: Lookup, gpu_count: int) -> Hit | None:
+    """Search the cache in a worker, unless the task was cancelled while it waited for its turn."""
+    return lookup.find(gpu_count) if task.state is State.SEARCHING else None

@@ -19,20 +19,21 @@ from cwl_cuda.runner.tasks.workers import Workers
 
 _POLL = 0.05  # seconds between looks at what cannot wake the loop
 _IDLE = 0.25
+_LONGEST_PAUSE = 1.0
 _BREATH = 0.001  # between bursts of work, so that the workers get their turn
 _SLICE = 0.02  # of admitting tasks, before the queued ones get their turn to start
 _STRAGGLERS = 1.0  # for attempts without a process to notice a stop
+_BACKLOG = (State.NEW, State.SEARCHING, State.FETCHING, State.QUEUED)
 
 
 class Display(Protocol):
-    """What shows the run's progress."""
-
-    @property
-    def is_live(self) -> bool:
-        """Whether it wants to draw several times a second."""
+    """What shows the run's progress to the user, and takes their requests."""
 
     def update(self, tasks: TaskTable[Task]) -> None:
         """Draw or log, if that is due."""
+
+    def cancellations(self) -> list[str]:
+        """Return the names of the steps and samples that the user has asked to cancel since."""
 
     def close(self) -> None:
         """Give the terminal back."""
@@ -86,26 +87,27 @@ class MainLoop:
         """Do one round, and return False if there is nothing left to do."""
         tasks, driver = self._tasks, self._driver
         next_wake = self._lifecycle.wake_sleepers()
+        driver.note_backlog(sum(len(tasks[state]) for state in _BACKLOG))
         self._interruptible = True
-        if self._wants_more():
-            for call in driver.advance():
-                tasks.add(Task(call))
+        calls = driver.advance() if self._wants_more() else []
         self._interruptible = False
+        for call in calls:
+            self._lifecycle.add(call)
         self._admit()
         if tasks[State.QUEUED] and not self._awaits_rivals():
             for step in self._backend.ready():
                 if not self._backend.ending:
                     self._lifecycle.start(step)
-        if len(tasks) > len(tasks[State.UNDECIDED]):
-            self._display.update(tasks)
-            self._wait(max(0, min(self._pause(), next_wake - time.monotonic())))
-            return True
-        return (
-            driver.may_have_more
-            or self._lifecycle.decide_failures()
-            or driver.deliver_failures()
-            or driver.try_once_more()
-        )
+        self._attend_to_user()
+        if self._lifecycle.is_at_rest:
+            return driver.may_have_more or self._lifecycle.decide_failures() or driver.go_on()
+        self._wait(max(0, min(self._pause(), next_wake - time.monotonic())))
+        return True
+
+    def _attend_to_user(self) -> None:
+        for name in self._display.cancellations():
+            self._lifecycle.cancel(name)
+        self._display.update(self._tasks)
 
     def _wants_more(self) -> bool:
         """Tell whether to advance the workflow now."""
@@ -151,8 +153,9 @@ class MainLoop:
         may_advance = self._driver.may_have_more and self._backend.parallel
         if may_advance or self._tasks[State.SEARCHING]:
             return _POLL
-        pause = self._backend.poll_seconds if self._tasks[State.QUEUED] else _IDLE
-        return min(pause, _IDLE) if self._display.is_live else pause
+        return min(
+            self._backend.poll_seconds if self._tasks[State.QUEUED] else _IDLE, _LONGEST_PAUSE
+        )
 
     def _wait(self, seconds: float) -> None:
         for call in self._workers.wait(seconds):
@@ -169,7 +172,7 @@ class MainLoop:
                 "Ctrl-C ends them."
             )
         while running and not stop.is_set():
-            self._display.update(self._tasks)
+            self._attend_to_user()
             self._wait(_IDLE)
 
     def _stop(self) -> None:

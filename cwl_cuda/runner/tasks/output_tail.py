@@ -74,6 +74,17 @@ class Secrets:
         parts = whole | {line for line in lines if len(line) >= _SHORTEST_PART}
         self._parts = sorted((part.encode() for part in parts), key=len, reverse=True)
 
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def hide_so_far(self, data: bytes) -> tuple[bytes, bytes]:
+        """Hide them in a stream that goes on. Also return its end, if a secret may begin there."""
+        data = self.hide(Stream(data, False))
+        for start in range(max(0, len(data) - len(self._parts[0])), len(data)) if self else ():
+            if any(part.startswith(data[start:]) for part in self._parts):
+                return data[:start], data[start:]
+        return data, b""
+
     def hide(self, stream: Stream) -> bytes:
         """Return a stream without them, and without the rest of one that the cut went through."""
         data = stream.data

@@ -91,6 +91,7 @@ class Retries:
 
     def forget(self, task: Task) -> None:
         """Stop waiting for this task to show whether a GPU is sick. The task has ended."""
+        self._undecided.pop(task, None)
         if not self._health.calm:
             self._testify(task, (), None)
 

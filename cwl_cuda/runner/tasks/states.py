@@ -24,6 +24,7 @@ class State(Enum):
     SUCCEEDED = auto()
     CACHED = auto()
     FAILED = auto()
+    CANCELLED = auto()
     STOPPED = auto()
 
 
@@ -70,6 +71,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     },
 }
 for _moves in TRANSITIONS.values():
+    _moves[State.CANCELLED] = "the user has cancelled it, or its sample"
     _moves[State.STOPPED] = "the run is ending"
 
 
@@ -84,6 +86,7 @@ class TaskTable(Generic[T]):
     """The tasks that have not ended, by state. Only `move` changes a task's state."""
 
     def __init__(self) -> None:
+        self.moves = 0  # how many there have been
         self._tasks: dict[State, OrderedDict[T, None]] = {s: OrderedDict() for s in TRANSITIONS}
 
     def __getitem__(self, state: State) -> Collection[T]:
@@ -92,6 +95,10 @@ class TaskTable(Generic[T]):
 
     def __len__(self) -> int:
         return sum(map(len, self._tasks.values()))
+
+    def everything(self) -> list[T]:
+        """Return the tasks in all states."""
+        return [task for tasks in self._tasks.values() for task in tasks]
 
     def add(self, task: T) -> None:
         """Take a new task."""
@@ -103,6 +110,7 @@ class TaskTable(Generic[T]):
             raise AssertionError(f"a task cannot go from {task.state.name} to {state.name}")
         del self._tasks[task.state][task]
         task.state = state
+        self.moves += 1
         if state in self._tasks:
             self._tasks[state][task] = None
             self._tasks[state].move_to_end(task, last=not first)

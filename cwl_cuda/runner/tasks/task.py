@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from logging import LogRecord
 from typing import Any, Protocol
 
 from cwl_cuda.backends.base import Outcome, Step
@@ -84,7 +85,7 @@ class Attempt:
     status: str = "permanentFail"  # cwltool's verdict
     error: BaseException | None = None  # what the job raised
     cache_error: Exception | None = None  # why its result could not be saved
-    held_log: list[logging.LogRecord] = field(default_factory=list)
+    held_log: list[LogRecord] = field(default_factory=list)
     evidence: Evidence | None = None
     advice: str | None = None  # a remedy that its output points to
     excused: bool = False  # whether its failure uses up no retry
@@ -93,7 +94,7 @@ class Attempt:
 
     @property
     def stopped(self) -> bool:
-        """Whether it was ended, or kept from starting, because the run is ending."""
+        """Whether it was ended, or kept from starting, by a stop of the run or a cancel."""
         return bool(self.outcome and self.outcome.stopped)
 
     @property
@@ -114,11 +115,17 @@ class Attempt:
 class Observer(Protocol):
     """What records and shows the tasks' progress. `reporting` provides it."""
 
+    def task_added(self, task: Task) -> None:
+        """Take note of a new task."""
+
+    def logging(self, attempt: Attempt) -> AbstractContextManager[None]:
+        """Keep an attempt's output while the block lasts. Called in the attempt's thread."""
+
     def examine(self, attempt: Attempt) -> Evidence:
         """Keep a failed attempt's output, and return its cause. Called in the attempt's thread."""
 
     def attempt_failed(self, attempt: Attempt) -> None:
         """Take note of a failed attempt, before it is known whether the task is retried."""
 
-    def task_ended(self, task: Task, status: str) -> None:
+    def task_ended(self, task: Task, status: str, outputs: Any) -> None:
         """Take note of a task that has reached a final state."""

@@ -1,5 +1,5 @@
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 from cwltool.context import RuntimeContext
 
@@ -16,12 +16,10 @@ def due_after_a_pass(monkeypatch, wall, cpu):
         clock.wall, clock.cpu = wall, cpu
         yield None
 
-    process = Mock(tool={"id": "main"}, job=jobs)
-    workflow = driver.WorkflowDriver(
-        process, {}, None, RuntimeContext(), parallel=False, on_failure=None
-    )
+    outline = MagicMock(process=Mock(job=jobs), context=RuntimeContext())
+    workflow = driver.WorkflowDriver(outline, {}, None, parallel=False, on_failure=None)
     workflow.advance()
-    workflow.end_call(Mock(), {}, "success", stopped=False)
+    workflow.end_call(Mock(), {}, "success", None)
     clock.wall += 1
     return workflow.is_due(urgent=False)
 

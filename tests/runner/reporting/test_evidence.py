@@ -27,10 +27,9 @@ from support import (
 )
 
 from cwl_cuda.backends.slurm.spool import SpoolReader, SpoolWriter
-from cwl_cuda.runner.reporting.failure_logs import FailureLogs
 
 MIB = 2**20
-FAILURES = Path("home-state/cwl-cuda/failures")
+RECORDS = Path("home-state/cwl-cuda/runs")
 
 
 def fail(cli, script, *options, **more):
@@ -79,7 +78,7 @@ def test_the_log_ends_with_the_failed_steps_under_quiet_too(cli):
     ):
         assert words in summary, result.err
     log = Path(steps["fold_3"]["log"])
-    assert log.read_text() == "no such chain\n" and log.parent.parent == FAILURES.absolute()
+    assert log.read_text() == "no such chain\n" and log.parents[2] == RECORDS.absolute()
     assert log.stat().st_mode & 0o077 == log.parent.stat().st_mode & 0o077 == 0
     shown = cli("report", "run.json", "--html", "run.html").out
     assert shown.startswith("2 steps failed.") and "fold_2 (attempt 1)" in shown
@@ -161,7 +160,7 @@ def test_secrets_are_in_none_of_it(cli):
     path = document(process | {"inputs": {"token": "string"}})
     job = write("job.json", {"token": "hunter2"})
     result = cli("--simulate", cards(40, 80), *REPORT, path, job)
-    logs = "".join(log.read_text() for log in FAILURES.rglob("*.log"))
+    logs = "".join(log.read_text() for log in RECORDS.rglob("*.log"))
     assert logs.count("token (secret)") == 2 and "memory for (secret)" in result.err
     assert "hunter2" not in logs + result.err + Path("run.json").read_text()
 
@@ -175,29 +174,13 @@ def test_a_link_in_the_place_of_captured_output_is_not_followed(cli):
 def test_log_dir_has_the_logs(cli):
     _, entry = fail(cli, "echo why >&2; exit 1", "--log-dir", "logs", stderr="err.txt")
     assert [str(path.absolute()) for path in Path("logs").rglob("*.log")] == [entry["log"]]
-    assert Path(entry["log"]).read_text() == "why\n" and not FAILURES.exists()
+    assert Path(entry["log"]).read_text() == "why\n" and not any(RECORDS.glob("*/failures"))
 
 
 def test_a_folder_that_cannot_be_written_is_a_warning(cli):
     write("home-state", "a file")
     result, entry = fail(cli, "echo why >&2; exit 1", "--retry-on", "any", stderr="err.txt")
-    assert result.err.count("cannot be kept") == 1 and "| why" in result.err and not entry["log"]
-
-
-def test_the_last_twenty_runs_are_kept_and_any_that_is_still_going():
-    going = FailureLogs(None)
-    oldest = going.keep("step", 1, b"")
-    write(FAILURES / "notes/mine", "")
-    paths = []
-    for number in range(25):
-        logs = FailureLogs(None)
-        paths.append(logs.keep("../step", 1, b""))
-        os.utime(os.path.dirname(paths[-1]), (number + 1, number + 1))
-        os.utime(os.path.dirname(oldest), (0, 0))
-        logs.close()
-    assert list(map(os.path.exists, paths)) == [False] * 5 + [True] * 20
-    assert os.path.exists(oldest) and (FAILURES / "notes/mine").exists()
-    going.close()
+    assert result.err.count("cannot be written") == 1 and "| why" in result.err and not entry["log"]
 
 
 def test_a_stop_says_what_a_rerun_takes_from_the_cache(spawn, journal):

@@ -15,7 +15,8 @@ from cwl_cuda.request.dialects import FIELDS, Kind, kind_of
 from cwl_cuda.runner.cwl.documents.declarations import SECTIONS, Checker, take_blocks
 from cwl_cuda.runner.cwl.documents.fixups import Fixer
 from cwl_cuda.runner.cwl.documents.schemas import register_schemas
-from cwl_cuda.runner.cwl.documents.tool import GpuTool, GpuWorkflow
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.documents.workflow import GpuWorkflow
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.shims.schema_cache import free_field_names, reuse_basic_types
 

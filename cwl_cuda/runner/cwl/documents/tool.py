@@ -1,4 +1,4 @@
-"""cwltool's tools and workflows, extended to hand their work to our executor."""
+"""cwltool's tool, extended to hand its work to our executor."""
 
 from __future__ import annotations
 
@@ -12,16 +12,12 @@ from cwltool.builder import Builder
 from cwltool.context import LoadingContext, RuntimeContext
 from cwltool.errors import WorkflowException
 from cwltool.process import shortname
-from cwltool.utils import aslist
-from cwltool.workflow import Workflow, WorkflowStep
-from cwltool.workflow_job import WorkflowJob
 from ruamel.yaml.comments import CommentedMap
 
 from cwl_cuda.request.blocks import Block
 from cwl_cuda.request.dialects import Kind
 from cwl_cuda.runner.cwl.documents.declarations import take_blocks
-from cwl_cuda.runner.cwl.documents.outputs import missing
-from cwl_cuda.runner.cwl.shims.context import receiver_of, scattered_inputs, set_scattered_inputs
+from cwl_cuda.runner.cwl.shims.context import receiver_of
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback, DeferredTool, Resources
 
 
@@ -31,13 +27,14 @@ class JobReceiver(Protocol):
     def receive_tool(
         self, tool: GpuTool, job_order: Any, callback: Callback, context: RuntimeContext
     ) -> Iterable[Any]:
-        """Take a tool with its inputs."""
+        """Record a call of this tool, to be run later."""
 
-    def receive_workflow(self, job: Any) -> Iterable[Any]:
+    def receive_workflow(self, job: Any, context: RuntimeContext) -> Iterable[Any]:
         """Take the job that marks a workflow's start."""
 
 
-def _receiver(context: RuntimeContext) -> JobReceiver | None:
+def executor_of(context: RuntimeContext) -> JobReceiver | None:
+    """Return what takes this context's jobs; None if plain cwltool is running the process."""
     return cast(JobReceiver | None, receiver_of(context))
 
 
@@ -92,7 +89,7 @@ class GpuTool(DeferredTool):
         self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
     ) -> Generator[Any, None, None]:
         """Hand the tool and its inputs to the executor."""
-        if receiver := _receiver(runtimeContext):
+        if receiver := executor_of(runtimeContext):
             yield from receiver.receive_tool(self, job_order, output_callbacks, runtimeContext)
         elif runtimeContext.validate_only or not self.asks_for_gpu:
             yield from super().job(job_order, output_callbacks, runtimeContext)
@@ -103,49 +100,3 @@ class GpuTool(DeferredTool):
         """Return what `$(runtime)` holds under --validate."""
         counted = {"cudaDeviceCount": 1} if self.asks_for_gpu else {}
         return super().default_resources(builder, context) | counted
-
-
-class _ScatteredStep(WorkflowStep):
-    """A step that notes, in each job's context, which of the scatter's values the job has."""
-
-    @functools.cached_property
-    def _ports(self) -> list[tuple[str, str]]:
-        return [(port, shortname(port)) for port in aslist(self.tool["scatter"])]
-
-    def job(
-        self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
-    ) -> Generator[Any, None, None]:
-        noted = dict(scattered_inputs(runtimeContext))
-        for port, name in self._ports:
-            noted[f"{shortname(self.id)}/{name}" if name in noted else name] = job_order.get(port)
-        set_scattered_inputs(runtimeContext, noted)  # cwltool has copied the context for this job
-
-        def mark_missing(outputs: Any, status: str) -> None:
-            if status not in ("success", "skipped") and _receiver(runtimeContext):
-                for port in (port["id"] for port in self.tool["outputs"]):
-                    if outputs.get(port) is None:
-                        outputs[port] = missing(self.embedded_tool, shortname(port), noted)
-            output_callbacks(outputs, status)
-
-        return super().job(job_order, mark_missing, runtimeContext)
-
-
-class GpuWorkflow(Workflow):
-    """A Workflow that reports its start to the executor, and does not yield it.
-
-    A scatter around the workflow would begin its pass again after each yield.
-    """
-
-    def make_workflow_step(self, toolpath_object: Any, *args: Any, **kwargs: Any) -> WorkflowStep:
-        """Return the step."""
-        kind = _ScatteredStep if "scatter" in toolpath_object else WorkflowStep
-        return kind(toolpath_object, *args, **kwargs)
-
-    def job(
-        self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
-    ) -> Generator[Any, None, None]:
-        """Run cwltool's workflow, and yield everything except the job that marks its start."""
-        receiver = _receiver(runtimeContext)
-        for job in super().job(job_order, output_callbacks, runtimeContext):
-            own = isinstance(job, WorkflowJob) and job.workflow is self
-            yield from receiver.receive_workflow(job) if receiver and own else [job]

@@ -2,5 +2,6 @@
 
 `compat` says which releases are supported. `deferred_tool`, `jobs` and `images` change when and how
 a job is made and run. `context` carries our data on cwltool's context. `arguments`, `provenance`,
-`schema_cache` and `schema_parser` extend the parts of cwltool that they are named after.
+`workflows`, `schema_cache` and `schema_parser` extend the parts of cwltool that they are named
+after.
 """

@@ -11,7 +11,7 @@ from cwltool.context import RuntimeContext
 from cwltool.mutation import MutationManager
 
 _RECEIVER = "cwl_cuda_receiver"
-_SCATTERED = "cwl_cuda_scattered"
+_LINEAGE = "cwl_cuda_lineage"
 
 
 def set_receiver(context: RuntimeContext, receiver: object) -> None:
@@ -25,14 +25,14 @@ def receiver_of(context: RuntimeContext) -> Any:
     return getattr(context, _RECEIVER, None)
 
 
-def set_scattered_inputs(context: RuntimeContext, inputs: dict[str, Any]) -> None:
-    """Note which element of its scatters a step is."""
-    setattr(context, _SCATTERED, inputs)
+def set_lineage(context: RuntimeContext, lineage: object) -> None:
+    """Note which sample, and which element of each scatter, this context is for."""
+    setattr(context, _LINEAGE, lineage)
 
 
-def scattered_inputs(context: RuntimeContext) -> dict[str, Any]:
-    """Return a step's own value of each input that it, or a step around it, is scattered over."""
-    return getattr(context, _SCATTERED, {})
+def lineage_of(context: RuntimeContext) -> Any:
+    """Return that note; None if plain cwltool is running the process."""
+    return getattr(context, _LINEAGE, None)
 
 
 class _LockedMutations(MutationManager):

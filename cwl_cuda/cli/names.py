@@ -1,0 +1,63 @@
+"""The sample or the step that `logs` and `cancel` are given."""
+
+import argparse
+import difflib
+import re
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import printable
+from cwl_cuda.report.runs import RunRecord, find_run
+
+_POSITIONS = re.compile(r"(?:_[0-9]+)*$")
+
+
+def add_name(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that name a run, and a sample or a step in it."""
+    parser.add_argument("name", metavar="NAME", help="A sample, or a step as the log names it.")
+    parser.add_argument(
+        "--run", metavar="ID", help="Default: your only running run, or else the newest."
+    )
+
+
+def find_name(args: argparse.Namespace) -> tuple[RunRecord, str]:
+    """Return the run and the name. Raise, with the nearest names, if the run has no such name."""
+    run, name = find_run(args.run), args.name.rstrip("/")  # a shell adds / to a sample's folder
+    run.read_journal()
+    if name in run.samples or name in run.steps or _may_come(run, name):
+        return run, name
+    known = [*run.samples, *run.steps]
+    near = [each for each in known if name.casefold() in each.casefold()][:5]
+    near = near or difflib.get_close_matches(name, known, 5, cutoff=0)
+    hint = f" The nearest are: {', '.join(near)}." if near else ""
+    raise CwlCudaError(printable(f"the run {run.id} has no sample or step {name!r}.{hint}"))
+
+
+def _may_come(run: RunRecord, name: str) -> bool:
+    """Tell whether a step that is not ready yet can have this name."""
+    sample, step = name.partition("/")[::2] if run.samples else ("", name)
+    if run.status != "running" or (run.samples and sample not in run.samples):
+        return False
+    for stem in (stem for stem in run.state.stems if step.startswith(stem)):
+        positions = step.removeprefix(stem)
+        others = (each for each in run.steps if each.startswith(f"{sample}/") or not sample)
+        if _POSITIONS.fullmatch(positions) and (
+            not positions or any(each.endswith(positions) for each in others)
+        ):
+            return True
+    return False
+
+
+def steps_of(run: RunRecord, name: str) -> list[str]:
+    """Return the steps that a name stands for, as far as they are known."""
+    return (
+        [step for step in run.steps if step.startswith(f"{name}/")]
+        if name in run.samples
+        else [name]
+    )
+
+
+def has_ended(run: RunRecord, name: str) -> bool:
+    """Tell whether a sample or a step will do nothing more."""
+    sample = run.samples.get(name.partition("/")[0])
+    is_over = run.status != "running" or (sample and sample.status not in ("waiting", "running"))
+    return bool(is_over or run.steps.get(name))

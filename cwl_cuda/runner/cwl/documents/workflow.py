@@ -1,0 +1,87 @@
+"""cwltool's workflow and its steps, extended to note the lineage of each job."""
+
+import functools
+from collections.abc import Generator
+from typing import Any
+
+from cwltool.context import RuntimeContext
+from cwltool.process import shortname
+from cwltool.utils import aslist
+from cwltool.workflow import Workflow, WorkflowStep
+from cwltool.workflow_job import WorkflowJob
+
+from cwl_cuda.runner.cwl.documents.outputs import missing
+from cwl_cuda.runner.cwl.documents.tool import executor_of
+from cwl_cuda.runner.cwl.lineage import Lineage
+from cwl_cuda.runner.cwl.shims.context import lineage_of, set_lineage
+from cwl_cuda.runner.cwl.shims.deferred_tool import Callback
+from cwl_cuda.runner.cwl.shims.workflows import scatter_position
+
+
+class GpuWorkflow(Workflow):
+    """A Workflow that reports its start to the executor, and does not yield it.
+
+    A scatter around the workflow would begin its pass again after each yield.
+    """
+
+    def make_workflow_step(self, *args: Any, **kwargs: Any) -> WorkflowStep:
+        """Return the step."""
+        return _Step(*args, **kwargs)
+
+    def job(
+        self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
+    ) -> Generator[Any, None, None]:
+        """Run cwltool's workflow, and yield everything except the job that marks its start."""
+        if receiver := executor_of(runtimeContext):
+            runtimeContext = runtimeContext.copy()
+            set_lineage(runtimeContext, lineage_of(runtimeContext).in_workflow())
+        for job in super().job(job_order, output_callbacks, runtimeContext):
+            if receiver and isinstance(job, WorkflowJob) and job.workflow is self:
+                yield from receiver.receive_workflow(job, runtimeContext)
+            else:
+                yield job
+
+
+class _Step(WorkflowStep):
+    """cwltool calls `job` for each element or iteration, each time with a context of its own."""
+
+    def job(
+        self, job_order: Any, output_callbacks: Callback, runtimeContext: RuntimeContext
+    ) -> Generator[Any, None, None]:
+        lineage: Lineage | None = lineage_of(runtimeContext)
+        if lineage and self.tool.get("loop"):
+            set_lineage(runtimeContext, lineage.in_loop(self.id))
+        elif lineage and "scatter" in self.tool:
+            lineage = self._element(lineage, scatter_position(output_callbacks), job_order)
+            set_lineage(runtimeContext, lineage)
+            output_callbacks = functools.partial(self._mark_missing, lineage, output_callbacks)
+        return super().job(job_order, output_callbacks, runtimeContext)
+
+    def _element(self, outer: Lineage, position: int, job_order: Any) -> Lineage:
+        """Return an element's lineage, and leave its inputs for the scatters that it feeds."""
+        own = {shortname(port): job_order.get(port) for port in self._sources}
+        origins: dict[str, Any] = {}
+        for source in self._sources.values():
+            origins |= outer.elements.get((source, position), {})
+        if self.tool.get("scatterMethod") != "nested_crossproduct":
+            for port in self.tool["outputs"]:
+                outer.elements[port["id"], position] = origins or own
+        return outer.in_scatter(shortname(self.id), position, own, origins)
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, str]:
+        """Map each scattered port to the output whose items it gets in order, or else to ""."""
+        in_order = self.tool.get("scatterMethod", "dotproduct") == "dotproduct"
+        sources = dict.fromkeys(aslist(self.tool["scatter"]), "")
+        for port in self.tool["inputs"]:
+            is_plain = in_order and not port.keys() & {"linkMerge", "pickValue"}
+            if port["id"] in sources and is_plain and len(aslist(port.get("source", []))) == 1:
+                sources[port["id"]] = aslist(port["source"])[0]
+        return sources
+
+    def _mark_missing(self, lineage: Lineage, then: Callback, outputs: Any, status: str) -> None:
+        if status not in ("success", "skipped"):
+            for port in (port["id"] for port in self.tool["outputs"]):
+                if outputs.get(port) is None:
+                    outputs[port] = missing(self.embedded_tool, shortname(port), lineage.scattered)
+        then(outputs, status)

@@ -1,0 +1,129 @@
+"""What a process declares about its inputs, for building a job order without a job file."""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cwl_utils.expression import do_eval
+from cwltool.builder import substitute
+from cwltool.context import RuntimeContext
+from cwltool.process import Process, shortname
+from cwltool.utils import aslist
+from cwltool.workflow import Workflow
+from schema_salad.avro.schema import ArraySchema, EnumSchema, RecordSchema, UnionSchema
+
+from cwl_cuda.request.blocks import is_expression
+from cwl_cuda.runner.cwl.shims.workflows import init_job
+
+_SECRETS = "http://commonwl.org/cwltool#Secrets"
+
+
+class ValueType(NamedTuple):
+    """One CWL type. Its name is a primitive's, or File, Directory, Any, enum, record or array."""
+
+    name: str
+    symbols: Sequence[str] = ()  # of an enum
+
+
+class _Use(NamedTuple):
+    """A port that gets an input's value: the input itself, or that of a step which it feeds."""
+
+    process: Process
+    port: Any
+    is_certain: bool  # False if a `when` may skip the step
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    """One input of a workflow or a tool."""
+
+    name: str
+    types: Sequence[ValueType]  # what it can be, apart from null and arrays
+    item_types: Sequence[ValueType]  # what its items can be, if it can be an array
+    is_required: bool
+    is_secret: bool
+    uses: Sequence[_Use]
+
+    @functools.cached_property
+    def formats(self) -> list[str]:
+        """The formats that its files may have. If it declares none, those that its steps take."""
+        declared = (aslist(use.port.get("format") or []) for use in self.uses)
+        lists = [each for each in declared if each and not any(map(is_expression, each))]
+        common = [name for first in lists[:1] for name in first if all(name in x for x in lists)]
+        return common or list(next(iter(lists), []))
+
+    def secondary_files(self, file: Mapping[str, Any]) -> dict[str, bool]:
+        """Return the names of a file's secondary files, and whether each one is required."""
+        names: dict[str, bool] = {}
+        for use in self.uses:
+            for entry in aslist(use.port.get("secondaryFiles") or []):
+                required = use.is_certain and entry.get("required") in (None, True)
+                for name in _secondary_names(entry["pattern"], file, use.process):
+                    names[name] = names.get(name) or required
+        return names
+
+
+def declared_inputs(process: Process) -> list[DeclaredInput]:
+    """Return a process's inputs."""
+    record: Any = process.names.get_name("input_record_schema", None)
+    secrets: Any = (process.get_requirement(_SECRETS)[0] or {}).get("secrets", ())
+    inputs = []
+    for field in record.fields:
+        members, uses = _members(field.type), list(_uses(process, field.name, True))
+        arrays = [each for each in members if isinstance(each, ArraySchema)]
+        types = [_value_type(each) for each in members if each not in arrays]
+        inputs.append(
+            DeclaredInput(
+                name=field.name,
+                types=[each for each in types if each.name != "null"],
+                item_types=[_value_type(item) for each in arrays for item in _members(each.items)],
+                is_required=ValueType("null") not in types and "default" not in uses[0].port,
+                is_secret=field.name in map(shortname, secrets),
+                uses=uses,
+            )
+        )
+    return inputs
+
+
+def check_job_order(process: Process, job_order: Any, context: RuntimeContext) -> None:
+    """Raise cwltool's error if the inputs do not fit the process."""
+    context = context.copy()
+    context.outdir, context.tmpdir, context.stagedir = "/out", "/tmp", "/stage"
+    context.toplevel = True
+    init_job(process, job_order, context)
+
+
+def _members(schema: Any) -> list[Any]:
+    return list(schema.schemas) if isinstance(schema, UnionSchema) else [schema]
+
+
+def _value_type(schema: Any) -> ValueType:
+    if isinstance(schema, EnumSchema | RecordSchema) and schema.name.startswith("org.w3id.cwl."):
+        return ValueType(schema.name.rpartition(".")[2])
+    return ValueType(schema.type, tuple(schema.symbols) if isinstance(schema, EnumSchema) else ())
+
+
+def _uses(process: Process, name: str, is_certain: bool) -> Iterator[_Use]:
+    for port in (port for port in process.tool["inputs"] if shortname(port["id"]) == name):
+        yield _Use(process, port, is_certain)
+        for step in process.steps if isinstance(process, Workflow) else ():
+            for link in step.tool["inputs"]:
+                if port["id"] in aslist(link.get("source", [])) and "valueFrom" not in link:
+                    certain = is_certain and "when" not in step.tool
+                    yield from _uses(step.embedded_tool, shortname(link["id"]), certain)
+
+
+def _secondary_names(pattern: str, file: Mapping[str, Any], process: Process) -> list[str]:
+    if not is_expression(pattern):
+        return [substitute(file["basename"], pattern)]
+    if "inputs" in pattern or "runtime" in pattern:  # cwltool evaluates these when it can
+        return []
+    root, extension = os.path.splitext(file["basename"])
+    own: Any = {**file, "nameroot": root, "nameext": extension}
+    try:
+        found = do_eval(pattern, {}, process.requirements + process.hints, None, None, {}, own)
+    except Exception:  # cwltool reports this when the sample begins
+        return []
+    return [name for name in aslist(found) if name and isinstance(name, str)]

@@ -1,0 +1,62 @@
+"""Reading a run's sheet against its process, and the defaults that --samples brings."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.runner.cwl.inputs import check_job_order, declared_inputs
+from cwl_cuda.runner.samples.run_folder import RunFolder
+from cwl_cuda.runner.samples.sheet import Sample, read_sheet
+
+
+@dataclass(frozen=True)
+class SampleRun:
+    """A checked sheet, and where its results go."""
+
+    samples: list[Sample]
+    shared: dict[str, Any]  # the job's inputs
+    folder: RunFolder
+
+    @property
+    def first_job_order(self) -> dict[str, Any]:
+        """All the inputs of the first sample, which stands for the others in early checks."""
+        return self.shared | self.samples[0].inputs
+
+
+def load_samples(sheet: str, process: Any, job_order: Any, context: Any) -> SampleRun:
+    """Read and check a sheet. Nothing is written."""
+    if context.research_obj:
+        raise CwlCudaError(
+            "--provenance describes one run of a workflow, so it cannot go with --samples. "
+            "Run the sample that needs it from a job file."
+        )
+    if context.move_outputs == "leave" or not context.outdir:
+        raise CwlCudaError(
+            "--samples delivers each sample's outputs to a folder in --outdir, so it needs one, "
+            "and cannot go with --leave-outputs."
+        )
+    inputs = declared_inputs(process)
+    samples = read_sheet(sheet, inputs, job_order)
+    secrets = [each.name for each in inputs if each.is_secret]
+    for sample in samples if secrets and context.secret_store else ():
+        context.secret_store.store(secrets, sample.inputs)
+    run = SampleRun(samples, _plain(job_order), RunFolder(context.outdir))
+    check_job_order(process, run.first_job_order, context)  # a mistake in the job fails them all
+    return run
+
+
+def with_default_cache(context: Any, folder: RunFolder) -> Any:
+    """Return a context with the cache in OUTDIR/_run, and the steps' folders beside it."""
+    context = context.copy()
+    context.cachedir, context.tmp_outdir_prefix = str(folder.cache), f"{folder.cache}_tmp"
+    os.makedirs(folder.cache, exist_ok=True)
+    return context
+
+
+def _plain(value: Any) -> Any:
+    """Return a copy without ruamel.yaml's notes, which cwltool would copy for each sample."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -1,0 +1,115 @@
+"""Delivering each sample's outputs as soon as it has succeeded, in a thread of its own."""
+
+import contextlib
+import json
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.background import start_thread
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import write_atomically
+from cwl_cuda.base.log import logger
+from cwl_cuda.report.record import SampleRecord
+from cwl_cuda.runner.cwl.objects import as_printed
+from cwl_cuda.runner.results.checksums import Checksums, StoppedError
+from cwl_cuda.runner.results.outputs import RunOutputs
+from cwl_cuda.runner.samples.run_folder import RunFolder
+from cwl_cuda.runner.samples.sample_folder import SampleFolder
+
+_AFTER_STOP = 2.0  # seconds for which deliveries go on once the run is stopped
+_WRITING_SHARE = 0.02  # of the time, for keeping outputs.json up to date
+
+
+class SampleResults:
+    """What has become of each sample. `on_change` is told, from either thread."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        folder: RunFolder,
+        sources: RunOutputs,
+        checksums: Checksums,
+        stop: Stop,
+        on_change: Callable[[SampleRecord], None],
+    ) -> None:
+        self.outputs: dict[str, Any] = dict.fromkeys(names)  # None unless it was delivered
+        self._folder, self._sources, self._checksums = folder, sources, checksums
+        self._stop, self._on_change = stop, on_change
+        self._queue: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._publishing = threading.Lock()
+        self._closed = False
+        self._write_at = 0.0
+
+    def begin(self, name: str) -> None:
+        """Take note of a sample that begins."""
+        self._on_change(SampleRecord(sample=name, status="running"))
+
+    def deliver(self, name: str, outputs: Any) -> None:
+        """Queue the outputs of a sample that has succeeded."""
+        self._queue.put((name, outputs))
+        self._thread = self._thread or start_thread("delivery", self._serve, self._stop.fail)
+
+    def give_up(self, name: str, status: str, reason: str | None) -> None:
+        """Take note of a sample that has failed or was cancelled."""
+        message = f"Sample {name} {'was cancelled' if status == 'cancelled' else 'failed'}"
+        message += f" ({reason.rstrip('.')})." if reason else "."
+        if (folder := SampleFolder(self._folder, name)).has_earlier_results:
+            message += f" What is in {folder.path} is from an earlier run."
+        logger.warning("%s", message)
+        self._on_change(SampleRecord(sample=name, status=status, reason=reason))
+
+    def close(self) -> tuple[dict[str, Any], str]:
+        """Wait for the deliveries, but only briefly after a stop. Return the run's result."""
+        self._queue.put(None)
+        while self._thread and self._thread.is_alive() and not self._stop.is_set():
+            self._thread.join(0.05)
+        if self._thread:
+            self._thread.join(_AFTER_STOP)
+        with self._publishing:
+            self._closed = True
+            self._write_outputs()
+        return self.outputs, "permanentFail" if None in self.outputs.values() else "success"
+
+    def _serve(self) -> None:
+        for name, outputs in iter(self._queue.get, None):
+            try:
+                with contextlib.suppress(StoppedError):
+                    self._deliver(name, outputs)
+            except (OSError, CwlCudaError) as error:
+                if not self._closed:
+                    self.give_up(name, "failed", f"its outputs could not be delivered: {error}")
+
+    def _deliver(self, name: str, outputs: Any) -> None:
+        folder = SampleFolder(self._folder, name)
+        outputs, named, delivery = self._sources.prepare(outputs, folder.draft, self._checksums)
+        fingerprint = delivery.fingerprint(named)
+        if is_new := not folder.holds(fingerprint):
+            folder.draft.mkdir(parents=True)
+            delivery.put(named)
+        with self._publishing:
+            if self._closed:
+                raise StoppedError
+            if is_new:
+                folder.publish(fingerprint)
+            delivery.relocate(named, str(folder.path))
+            self.outputs[name] = as_printed(outputs)
+            self._sources.delivered_samples.add(name)
+            self._on_change(SampleRecord(sample=name, status="success"))
+            if time.monotonic() >= self._write_at:
+                self._write_outputs()
+        logger.info("Sample %s is %s: %s", name, "done" if is_new else "unchanged", folder.path)
+
+    def _write_outputs(self) -> None:
+        began = time.monotonic()
+        try:
+            text = json.dumps(self.outputs, indent=4, default=str)
+            write_atomically(str(self._folder.outputs), text + "\n")
+        except CwlCudaError as error:
+            logger.log(logging.WARNING if self._closed else logging.DEBUG, "%s", error)
+        self._write_at = began + (time.monotonic() - began) / _WRITING_SHARE
