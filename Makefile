@@ -5,6 +5,7 @@ SHARED ?= ../shared
 
 .PHONY: demo test lint gpu-check conformance bench bench-engines clean
 
+demo: export XDG_STATE_HOME = $(CURDIR)/demo-output/state
 demo: $(VENV)/installed
 	$(BIN)/cwl-cuda devices --simulate dgx1-v100
 	mkdir -p demo-output
@@ -12,6 +13,11 @@ demo: $(VENV)/installed
 		--outdir demo-output --gpu-report demo-output/run.json examples/scatter.cwl
 	@echo
 	$(BIN)/cwl-cuda report demo-output/run.json --html demo-output/run.html
+	@echo
+	$(BIN)/cwl-cuda --simulate dgx1-v100 --quiet --samples examples/cohort/samples.csv \
+		--outdir demo-output/cohort examples/cohort/pipeline.cwl examples/cohort/shared.yml >/dev/null
+	$(BIN)/cwl-cuda report
+	ls demo-output/cohort/S* demo-output/cohort/_run/report.html
 
 # The third worker keeps two cores busy while a test waits for Slurm.
 test: $(VENV)/installed-dev
@@ -30,7 +36,7 @@ conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/upstream_conformance.py $(SHARED)/conformance
 
 bench: $(VENV)/installed-dev
-	for name in packing shapes scale cache_reads history overhead sampling; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in packing shapes cohort scale cache_reads history overhead sampling; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/placement.py $(SHARED)/topologies
 
 bench-engines: $(VENV)/installed
