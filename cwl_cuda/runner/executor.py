@@ -170,7 +170,7 @@ class GpuExecutor(JobExecutor):
             names, checksums = [sample.name for sample in sheet.samples], self._cache.checksums
             reporter = Reporter(outline, backend, outputs.outdir, names, str(sheet.folder.logs))
             results = SampleResults(
-                names, sheet.folder, outputs, checksums, backend.stop, reporter.sample_changed
+                sheet, outputs, checksums, backend.stop, reporter.sample_changed
             )
             driver = Cohort(outline, sheet.shared, sheet.samples, results, backend.drain)
         else:

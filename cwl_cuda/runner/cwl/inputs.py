@@ -27,12 +27,16 @@ class ValueType(NamedTuple):
     symbols: Sequence[str] = ()  # of an enum
 
 
+_NULL, _ANY = ValueType("null"), ValueType("Any")
+
+
 class _Use(NamedTuple):
     """A port that gets an input's value: the input itself, or that of a step which it feeds."""
 
     process: Process
     port: Any
     is_certain: bool  # False if a `when` may skip the step
+    is_scattered: bool
 
 
 @dataclass(frozen=True)
@@ -67,20 +71,20 @@ class DeclaredInput:
 
 def declared_inputs(process: Process) -> list[DeclaredInput]:
     """Return a process's inputs."""
-    record: Any = process.names.get_name("input_record_schema", None)
     secrets: Any = (process.get_requirement(_SECRETS)[0] or {}).get("secrets", ())
     inputs = []
-    for field in record.fields:
-        members, uses = _members(field.type), list(_uses(process, field.name, True))
-        arrays = [each for each in members if isinstance(each, ArraySchema)]
-        types = [_value_type(each) for each in members if each not in arrays]
+    for name in (shortname(port["id"]) for port in process.tool["inputs"]):
+        uses = list(_uses(process, name, True, False))
+        # `Any` does not say how to read a value, but a step may. --single-step makes such inputs.
+        declared = [_types(use) for use in uses]
+        types, item_types = next((each for each in declared if _ANY not in each[0]), declared[0])
         inputs.append(
             DeclaredInput(
-                name=field.name,
-                types=[each for each in types if each.name != "null"],
-                item_types=[_value_type(item) for each in arrays for item in _members(each.items)],
-                is_required=ValueType("null") not in types and "default" not in uses[0].port,
-                is_secret=field.name in map(shortname, secrets),
+                name=name,
+                types=[each for each in types if each != _NULL],
+                item_types=item_types,
+                is_required=_NULL not in declared[0][0] and "default" not in uses[0].port,
+                is_secret=name in map(shortname, secrets),
                 uses=uses,
             )
         )
@@ -95,6 +99,19 @@ def check_job_order(process: Process, job_order: Any, context: RuntimeContext) -
     init_job(process, job_order, context)
 
 
+def _types(use: _Use) -> tuple[list[ValueType], list[ValueType]]:
+    """Return what a value for this port can be, and what its items can be."""
+    record: Any = use.process.names.get_name("input_record_schema", None)
+    members = _members(next(f for f in record.fields if f.name == shortname(use.port["id"])).type)
+    if use.is_scattered:
+        return [], list(map(_value_type, members))
+    arrays = [each for each in members if isinstance(each, ArraySchema)]
+    return (
+        [_value_type(each) for each in members if each not in arrays],
+        [_value_type(item) for each in arrays for item in _members(each.items)],
+    )
+
+
 def _members(schema: Any) -> list[Any]:
     return list(schema.schemas) if isinstance(schema, UnionSchema) else [schema]
 
@@ -105,14 +122,15 @@ def _value_type(schema: Any) -> ValueType:
     return ValueType(schema.type, tuple(schema.symbols) if isinstance(schema, EnumSchema) else ())
 
 
-def _uses(process: Process, name: str, is_certain: bool) -> Iterator[_Use]:
+def _uses(process: Process, name: str, is_certain: bool, is_scattered: bool) -> Iterator[_Use]:
     for port in (port for port in process.tool["inputs"] if shortname(port["id"]) == name):
-        yield _Use(process, port, is_certain)
+        yield _Use(process, port, is_certain, is_scattered)
         for step in process.steps if isinstance(process, Workflow) else ():
             for link in step.tool["inputs"]:
                 if port["id"] in aslist(link.get("source", [])) and "valueFrom" not in link:
                     certain = is_certain and "when" not in step.tool
-                    yield from _uses(step.embedded_tool, shortname(link["id"]), certain)
+                    scattered = is_scattered or link["id"] in aslist(step.tool.get("scatter", []))
+                    yield from _uses(step.embedded_tool, shortname(link["id"]), certain, scattered)
 
 
 def _secondary_names(pattern: str, file: Mapping[str, Any], process: Process) -> list[str]:

@@ -52,9 +52,9 @@ class CellReader:
     def _read_as(self, text: str, kind: ValueType) -> Any:
         match kind.name:
             case "int" | "long":
-                return _whole_number(text, _BITS[kind.name])
+                return _whole_number(text.replace("\N{MINUS SIGN}", "-"), _BITS[kind.name])
             case "float" | "double":
-                return _number(text)
+                return _number(text.replace("\N{MINUS SIGN}", "-"))
             case "boolean":
                 return values.flag(text)
             case "enum":

@@ -1,5 +1,6 @@
 """Reading a run's sheet against its process, and the defaults that --samples brings."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.runner.cwl.inputs import check_job_order, declared_inputs
+from cwl_cuda.runner.cwl.objects import paths_in
 from cwl_cuda.runner.samples.run_folder import RunFolder
 from cwl_cuda.runner.samples.sheet import Sample, read_sheet
 
@@ -18,6 +20,11 @@ class SampleRun:
     samples: list[Sample]
     shared: dict[str, Any]  # the job's inputs
     folder: RunFolder
+
+    @functools.cached_property
+    def input_paths(self) -> set[str]:
+        """The real paths of all the run's inputs."""
+        return paths_in([self.shared, *(sample.inputs for sample in self.samples)])
 
     @property
     def first_job_order(self) -> dict[str, Any]:
@@ -42,7 +49,9 @@ def load_samples(sheet: str, process: Any, job_order: Any, context: Any) -> Samp
     secrets = [each.name for each in inputs if each.is_secret]
     for sample in samples if secrets and context.secret_store else ():
         context.secret_store.store(secrets, sample.inputs)
-    run = SampleRun(samples, _plain(job_order), RunFolder(context.outdir))
+    # With --target, a workflow has other outputs. It must not remove those of the whole run.
+    identity = [process.tool["id"], *sorted(port["id"] for port in process.tool["outputs"])]
+    run = SampleRun(samples, _plain(job_order), RunFolder(context.outdir, " ".join(identity)))
     check_job_order(process, run.first_job_order, context)  # a mistake in the job fails them all
     return run
 

@@ -6,7 +6,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from cwl_cuda.backends.stop import Stop
@@ -18,7 +18,7 @@ from cwl_cuda.report.record import SampleRecord
 from cwl_cuda.runner.cwl.objects import as_printed
 from cwl_cuda.runner.results.checksums import Checksums, StoppedError
 from cwl_cuda.runner.results.outputs import RunOutputs
-from cwl_cuda.runner.samples.run_folder import RunFolder
+from cwl_cuda.runner.samples.loading import SampleRun
 from cwl_cuda.runner.samples.sample_folder import SampleFolder
 
 _AFTER_STOP = 2.0  # seconds for which deliveries go on once the run is stopped
@@ -30,15 +30,15 @@ class SampleResults:
 
     def __init__(
         self,
-        names: Sequence[str],
-        folder: RunFolder,
+        sheet: SampleRun,
         sources: RunOutputs,
         checksums: Checksums,
         stop: Stop,
         on_change: Callable[[SampleRecord], None],
     ) -> None:
-        self.outputs: dict[str, Any] = dict.fromkeys(names)  # None unless it was delivered
-        self._folder, self._sources, self._checksums = folder, sources, checksums
+        self.outputs: dict[str, Any] = {each.name: None for each in sheet.samples}
+        self._sheet = sheet
+        self._folder, self._sources, self._checksums = sheet.folder, sources, checksums
         self._stop, self._on_change = stop, on_change
         self._queue: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -96,7 +96,7 @@ class SampleResults:
             if self._closed:
                 raise StoppedError
             if is_new:
-                folder.publish(fingerprint)
+                folder.publish(fingerprint, self._sheet.input_paths)
             delivery.relocate(named, str(folder.path))
             self.outputs[name] = as_printed(outputs)
             self._sources.delivered_samples.add(name)

@@ -8,21 +8,22 @@ from pathlib import Path
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree, try_lock
+from cwl_cuda.runner.results.notes import short_digest
 
 RUN_FOLDER = "_run"
 
 
 class RunFolder:
-    """The paths in that folder."""
+    """The paths in that folder. `workflow` tells this workflow's results from any other's."""
 
-    def __init__(self, outdir: str) -> None:
+    def __init__(self, outdir: str, workflow: str) -> None:
         self.outdir = Path(os.path.abspath(outdir))
         self.path = self.outdir / RUN_FOLDER
         self.cache = self.path / "cache"
         self.logs = self.path / "logs"
         self.outputs = self.path / "outputs.json"
         self.page = self.path / "report.html"
-        self.receipts = self.path / "delivered"  # what was put into each sample's folder
+        self.receipts = self.path / "delivered" / short_digest(workflow)
         self.drafts = self.path / "drafts"  # samples' folders that are not whole yet
 
     @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 The folder is made whole as a draft, and then renamed. A receipt lists the files that were
 delivered, so that a later run can tell them from the user's own. If the folder holds any of the
-user's files, it stays in place, and the delivered files are replaced one by one.
+user's files, it stays in place, and the delivered files are replaced one by one. What another
+workflow delivered counts as the user's, and so does any input of the present run.
 """
 
 import contextlib
@@ -11,12 +12,14 @@ import json
 import os
 import shutil
 import stat
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from cwl_cuda.base.files import remove_tree, write_atomically
+from cwl_cuda.runner.cwl.objects import container_of
 from cwl_cuda.runner.results.delivery import set_aside
 from cwl_cuda.runner.results.manifest import walk
 from cwl_cuda.runner.samples.run_folder import RunFolder
@@ -52,10 +55,12 @@ class SampleFolder:
         same = self._receipt.fingerprint == fingerprint and self.path.is_dir()
         return same and all(map(self._is_intact, self._receipt.stamps))
 
-    def publish(self, fingerprint: str) -> None:
-        """Put the draft in place."""
+    def publish(self, fingerprint: str, inputs: Collection[str]) -> None:
+        """Put the draft in place. `inputs` are the real paths of the run's inputs."""
         names = [name for name, _ in walk(str(self.draft))]
         delivered = set(filter(self._is_intact, self._receipt.stamps)) - set(self._receipt.found)
+        real = self.path.resolve()
+        delivered = {name for name in delivered if not container_of(str(real / name), inputs)}
         found = []
         if os.path.lexists(self.path) and not self.path.is_dir():
             set_aside(str(self.path))

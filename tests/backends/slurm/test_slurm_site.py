@@ -380,7 +380,7 @@ def test_a_rerun_cancels_what_a_killed_runner_left(site, journal):
     script = journal.script(f"[ $1 -lt 2 ] || {{ {await_file('go')}; }}") + "; echo $1"
     argv = (*SLURM, "--cachedir", "cache", scatter(script, 8))
     killed = site.start(*argv)
-    until(lambda: len(journal.started) == 6 and len(list(Path("cache").glob("*.status"))) == 8)
+    until(lambda: len(journal.started) == 6 and len(site.queue()) == 6)
     killed.await_log("completed success")
     killed.kill()
     old = set(site.queue())

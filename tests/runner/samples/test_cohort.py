@@ -208,6 +208,32 @@ def test_an_input_in_the_samples_own_folder_is_never_removed(cli):
     assert contents("out/a") == {"reads.fq": "data"}
 
 
+def test_another_workflow_or_target_removes_no_earlier_result(cli):
+    process = pipeline(align=stage("echo bam", name="a.bam"), call=stage("cat $2", name="c.vcf"))
+    process["outputs"]["bam"] = {"type": "File", "outputSource": "align/out"}
+    path, both = document(process), {"a.bam": "bam", "c.vcf": "bam"}
+    assert cli(*sheet("sample", "a"), path).code == 0
+    assert (
+        cli(*sheet("sample", "a"), "--target", "bam", path).code == 0 and contents("out/a") == both
+    )
+    assert cli(*sheet("sample", "a"), document(stage("echo qc"), name="qc.cwl")).code == 0
+    assert contents("out/a") == both | {"out.txt": "qc"}
+
+
+def test_single_step_reads_cells_by_the_types_of_its_tool(cli):
+    path = document(pipeline(align=stage("exit 1"), call=stage("cat $2")))
+    options = sheet("sample,before", f"a,{write('given', 'data')}")
+    assert cli(*options, "--single-step", "call", path).code == 0
+    assert contents("out/a") == {"out.txt": "data"}
+
+
+def test_a_result_that_is_an_input_of_the_next_run_is_kept(cli):
+    path = document(stage("cat /dev/null $2; echo more"))
+    assert cli(*sheet("sample", "a"), path).code == 0
+    assert cli(*sheet("sample,before", "a,out/a/out.txt"), path).code == 0
+    assert contents("out/a") == {"out.txt": "more\nmore", "out.txt.replaced": "more"}
+
+
 def test_a_sample_that_now_fails_keeps_its_earlier_results_and_says_so(cli):
     path = lone("echo $2 > f; [ $2 = 1 ]")
     assert cli(*sheet("sample,n", "a,1"), path).code == 0
