@@ -18,6 +18,7 @@ from cwl_cuda.runner.cwl.documents.schemas import register_schemas
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.documents.workflow import GpuWorkflow
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
+from cwl_cuda.runner.cwl.javascript import share_node_processes
 from cwl_cuda.runner.cwl.shims.schema_cache import free_field_names, reuse_basic_types
 
 _loaded: weakref.WeakSet[Process] = weakref.WeakSet()
@@ -29,6 +30,7 @@ def loading_context(base: LoadingContext | None = None) -> LoadingContext:
     This also enables cwltool's extensions, and ours, for the whole process.
     """
     register_schemas()
+    share_node_processes()
     cwltool_logger.addFilter(make_safe)
     context = base.copy() if base else LoadingContext()
     if context.fast_parser:
