@@ -4,7 +4,7 @@ The cache, from the bottom up:
 
 - `key` turns a job into its key. It is a pure function, and the place to audit.
 - `checksums` and `contents` tell what is in a job's files and folders. `notes` remembers such
-  facts between runs.
+  facts between runs, and `turns` decides whose large inputs are read first.
 - `manifest` describes one stored result, and checks its files.
 - `store` is the layout on disk, with its locks. `upkeep` lists and prunes it.
 - `keying` gathers a step's job and contents for its key, and `image_ids` identifies its image.

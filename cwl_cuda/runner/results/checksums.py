@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from cwl_cuda.base.values import MIB
 from cwl_cuda.runner.results.notes import Notes, short_digest
+from cwl_cuda.runner.results.turns import ReadingTurns
 
 _RECENT = 2.0  # seconds: the longest tick of any usual file system
 _SHORT_TICK = 0.02  # seconds: enough where file times have fractions of a second
@@ -36,6 +37,7 @@ class Checksums:
 
     def __init__(self, notes: Notes, is_stopping: Callable[[], bool]) -> None:
         self.is_stopping = is_stopping
+        self.turns = ReadingTurns()
         self._notes = notes
         self._by_stamp: dict[str, str] = {}  # for this run only
         self._reading: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -73,11 +75,13 @@ class Checksums:
     def read(self, path: str) -> str:
         """Read a file, and return its checksum."""
         digest = hashlib.sha1()
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file, self.turns.reading() as await_turn:
             while chunk := file.read(MIB):
                 if self.is_stopping():
                     raise StoppedError
                 digest.update(chunk)
+                if file.tell() > _WORTH_WAITING:
+                    await_turn()
         return f"sha1${digest.hexdigest()}"
 
     def _read_and_remember(self, path: str) -> str:

@@ -55,7 +55,7 @@ class Lookup:
         After a miss, the run's identical steps wait for this one until it calls `release`.
         """
         makers = self._cache.makers
-        with self._skipping_uncacheable():
+        with self._skipping_uncacheable(), self._cache.checksums.turns.ranked(self._step.rank):
             options = [self._key(count) for count in _usable_counts(self._step, obtainable)]
             keys = [keyed.key.digest for keyed in options]
             for key in (key for key in keys if makers.get(key, self) is not self):
@@ -108,6 +108,12 @@ class Lookup:
             if exit_code is not None:
                 self.is_cacheable = False  # until the manifest is written
                 self.is_cacheable = self._save_result(draft, job, outputs, exit_code)
+
+    def abandon(self) -> None:
+        """Give up the entry of an attempt that was prepared, but is not run."""
+        if self._draft:
+            self._draft.lock.close()
+            self._draft = None
 
     @property
     def reserved(self) -> str | None:
