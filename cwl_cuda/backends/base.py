@@ -19,6 +19,7 @@ from cwl_cuda.base.log import plural
 from cwl_cuda.base.plugins import load_plugin
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
+from cwl_cuda.report.limits import Limit
 from cwl_cuda.report.record import GpuRecord, SharingRecord
 from cwl_cuda.request.model import Need
 from cwl_cuda.scheduling.order import Rank
@@ -238,6 +239,14 @@ class Backend(abc.ABC):
     def gpus(self) -> list[GpuRecord]:
         """Return the GPUs that the run could have used, where they are known."""
         return []
+
+    def idle_gpus(self) -> int:
+        """Return how many GPUs that the run could use are free, where that is known."""
+        return 0
+
+    def limit(self) -> Limit | None:
+        """Return what keeps a queued step from starting, if that is not a lack of free GPUs."""
+        return None
 
     def board(self) -> list[tuple[str, str]]:
         """Return a label and the holders of each GPU, for the live view."""

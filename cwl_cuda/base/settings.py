@@ -99,6 +99,9 @@ class Settings:
         "low|normal|high",
         "Which runs on this host get the next free GPUs.",
     )
+    stream: bool = _option(
+        True, values.flag, None, "Start each element of a scatter once its own inputs are ready."
+    )
     require_gpus: bool = _switch("Treat GPU hints as requirements.")
     isolate_gpus: bool = _switch("Hide every GPU from steps that ask for none.")
     gpu_wait: float | None = _option(

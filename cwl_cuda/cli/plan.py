@@ -63,11 +63,16 @@ def main(argv: list[str]) -> int:
     for warning in (warning for entry in entries for warning in entry["warnings"]):
         print(f"WARNING {warning}", file=sys.stderr)
     if args.json:
-        print_json({"steps": entries} | ({"samples": samples} if samples else {}))
+        barriers = [barrier._asdict() for barrier in planner.barriers]
+        print_json(
+            {"steps": entries, "barriers": barriers} | ({"samples": samples} if samples else {})
+        )
     else:
         if samples:
             print(f"The sheet is in order. Each of its {plural(len(samples), 'sample')} runs:")
         _print(entries, bool(settings.instance_types))
+        for step, other, reason in planner.barriers:
+            print(printable(f"Barrier: {step} waits for all of {other}, because {reason}."))
     return int(any(entry["fits"] is False and entry["required"] for entry in entries))
 
 

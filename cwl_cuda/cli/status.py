@@ -80,6 +80,7 @@ def _progress(run: RunRecord) -> list[str]:
     return [
         f"Run {run.id} of {report.workflow}{simulated}: {', '.join(progress.phrases())}",
         *(f"  {tool}: {counts.in_brief()}" for tool, counts in progress.tools.items()),
+        *[f"  {progress.limit}"] * bool(progress.limit),
     ]
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from cwl_cuda.base.log import duration
 from cwl_cuda.report.advice import advise, sharing_room
+from cwl_cuda.report.limits import CORES, REMEDIES
 from cwl_cuda.report.record import Report, StepRecord
 
 NO_CHANGE = "Neither sharing, --gpu-count fair nor more cores would have shortened this run much."
@@ -32,7 +33,7 @@ def best_change(report: Report) -> str | None:
     if not (steps and report.gpus):
         return None
     gains = _gains(report, steps)
-    if not gains and all(step.uuids for step in steps):
+    if not (gains or report.idle) and all(step.uuids for step in steps):
         return None
     saved: dict[_Change, float] = defaultdict(float)
     length = 0.0
@@ -42,7 +43,7 @@ def best_change(report: Report) -> str | None:
         credit: dict[_Change, float] = {}
         for tool, uses_gpus in waiting:
             if not uses_gpus:
-                credit["cores", tool] = idle
+                credit[CORES, tool] = idle
             elif tool in gains and (tool, True) in running:
                 credit[gains[tool][0], tool] = gains[tool][1]
         for tool, uses_gpus in running - waiting:
@@ -50,22 +51,33 @@ def best_change(report: Report) -> str | None:
                 credit["threads", tool] = idle / 2  # as if twice the cores halved its time
         for change, part in credit.items():
             saved[change] += seconds * part
+    if report.idle and report.started and report.ended:  # reading may come before any step
+        length = max(length, report.ended - report.started)
+    for idle_time in (each for each in report.idle if each.reason in REMEDIES):
+        saved[idle_time.reason, idle_time.tool] = idle_time.gpu_seconds / len(report.gpus)
+    _drop_guesses(saved, report)
     (kind, tool), seconds = max(saved.items(), key=lambda pair: pair[1], default=(("", ""), 0))
     if seconds < max(_MIN_FRACTION * length, _MIN_SECONDS):
         return None
-    saving = f"That might have saved {duration(seconds)} of {duration(length)}."
-    return f"{_REMEDIES[kind].format(tool)} {saving}"
+    saving = f"That might have saved {duration(min(seconds, length))} of {duration(length)}."
+    return f"To shorten this run most, {_REMEDIES[kind].format(tool)}. {saving}"
 
 
-_REMEDIES = {
-    "sharing": "To shorten this run most, share GPUs with --steps-per-gpu auto: the steps of {} "
-    "queued for cards that had room.",
-    "fair": "To shorten this run most, use --gpu-count fair: the steps of {} queued while each "
-    "took all the GPUs that it could.",
-    "cores": "To shorten this run most, give {} more cores, with --parallel-max or a larger host: "
-    "GPUs were idle while its steps queued.",
-    "threads": "To shorten this run most, give {} more cores, if it can use them (coresMin): GPUs "
-    "were idle while it ran.",
+def _drop_guesses(saved: dict[_Change, float], report: Report) -> None:
+    """Do not advise more cores for idle time that the run has put down to another limit."""
+    explained = sum(each.gpu_seconds for each in report.idle if each.reason != CORES)
+    measured = {(each.reason, each.tool) for each in report.idle}
+    for change in saved.keys() - measured:
+        if change[0] in (CORES, "threads"):
+            saved[change] -= explained / len(report.gpus)
+
+
+_REMEDIES = REMEDIES | {
+    "sharing": "share GPUs with --steps-per-gpu auto: the steps of {} queued for cards that had "
+    "room",
+    "fair": "use --gpu-count fair: the steps of {} queued while each took all the GPUs that it "
+    "could",
+    "threads": "give {} more cores, if it can use them (coresMin): GPUs were idle while it ran",
 }
 
 

@@ -43,6 +43,7 @@ class Progress:
     steps: Counts = field(default_factory=Counts)
     tools: dict[str, Counts] = field(default_factory=dict)  # with the steps that are sure to come
     samples: Counts | None = None
+    limit: str | None = None  # why GPUs are idle now, as a sentence
     seconds_left: float | None = None
     at_least: bool = False  # the estimate leaves out some steps
 

@@ -104,6 +104,15 @@ class SampleRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class IdleRecord:
+    """How long GPUs were idle for one of the reasons in `limits`, and which tool it held up."""
+
+    reason: str
+    tool: str
+    gpu_seconds: Figure
+
+
+@dataclass(frozen=True, kw_only=True)
 class SharingRecord:
     """What --steps-per-gpu auto decided for a tool."""
 
@@ -134,6 +143,7 @@ class Report:
     gpus: list[GpuRecord] = field(default_factory=list)
     steps: list[StepRecord] = field(default_factory=list)
     sharing: list[SharingRecord] = field(default_factory=list)
+    idle: list[IdleRecord] = field(default_factory=list)
     samples: list[SampleRecord] = field(default_factory=list)
 
     def tries(self) -> list[StepRecord]:

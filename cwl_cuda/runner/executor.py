@@ -128,7 +128,7 @@ class GpuExecutor(JobExecutor):
             check_writable(settings.gpu_report, "run report")
         parallel = self._parallel or bool(sheet)
         backend = load_backend(settings, parallel=parallel, max_cores=self._max_cores)
-        outline = Outline(process, job_order_object, context)
+        outline = Outline(process, job_order_object, context, settings, parallel=parallel)
         may_be_cached = bool(context.cachedir) and not (sheet and _is_empty(context.cachedir))
         if context.cachedir:
             copies = any(tool.may_change_inputs for tool in outline.tools)

@@ -70,6 +70,16 @@ class Scheduler(Generic[T]):
         """How often a waiting step may be overtaken."""
         return OVERTAKES_PER_GPU * (len(self._machine.pool) or self._budget[0])
 
+    @property
+    def budget(self) -> tuple[int, int]:
+        """All the cores and the RAM."""
+        return self._budget
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """The cores and the RAM that are free."""
+        return self._cores, self._ram
+
     def holders(self, gpu: int) -> Sequence[QueuedStep[T]]:
         """Return this run's steps on a GPU."""
         return self._tenants[gpu]

@@ -47,6 +47,7 @@ class Admission:
         self.broker: Broker | None = None
         self._settings = settings
         self._once = Once()
+        self._host_ram = psutil.virtual_memory().total // MIB
         self._open_nvml = functools.cache(Nvml)
         # A described machine is read at once, so that a mistake in its file is never overlooked.
         self._opened = bool(settings.machine or settings.simulate)
@@ -103,6 +104,14 @@ class Admission:
         refused = [*self._drop_lost_gpus(self.broker), *self._review_waits(self.broker)]
         return started, refused
 
+    def idle_gpus(self) -> set[int]:
+        """Return the GPUs of the pool that nobody held at the last look."""
+        if not self.broker:
+            return set()
+        outside = self.broker.outside
+        busy = outside.taken.union(*(lease.gpus for lease in outside.leases))
+        return {gpu for gpu in self.machine.pool if not self.scheduler.holders(gpu)} - busy
+
     def _open(self) -> None:
         if not self._opened:
             self._opened = True
@@ -122,6 +131,8 @@ class Admission:
                 self._once.say(
                     f"A step needs {cores} cores, and there are {budget.cores}; it runs alone."
                 )
+        if not fit.refused and (warning := self._ram_warning(need.ram_min)):
+            self._once.say(warning, key="ram")
         if (request := need.gpu) is None or request.count_max == 0 or fit.refused:
             return fit, claim
         policy = request.policy or self._settings.gpu_policy
@@ -156,6 +167,16 @@ class Admission:
                 cpus=math.ceil(need.cores_min),
             )
         return fit, claim
+
+    def _ram_warning(self, ram: int) -> str | None:
+        if self._budget and ram > self._budget.ram:
+            return f"A step needs {ram} MiB of RAM, and {self._budget.ram} are free; it runs alone."
+        if not self._budget and ram > self._host_ram:
+            return (
+                f"A step needs {ram} MiB of RAM, and this host has {self._host_ram}. A serial run "
+                "tries it anyway, but --parallel refuses it."
+            )
+        return None
 
     def _tenant(self, request: GpuRequest, count: int) -> Tenant:
         if request.share and not request.vram_mib:

@@ -15,6 +15,7 @@ from cwl_cuda.backends.base import STOPPED, Backend, Fit, Grant, Outcome, Step, 
 from cwl_cuda.backends.local.admission import Admission
 from cwl_cuda.backends.local.bindings import Binder, describe_binding, indices_of, record_of
 from cwl_cuda.backends.local.lease_history import LeaseHistory
+from cwl_cuda.backends.local.limits import find_limit
 from cwl_cuda.backends.local.process import StepProcess
 from cwl_cuda.backends.local.sharing import AutoSharing
 from cwl_cuda.base.causes import GPU_FAULT
@@ -28,6 +29,7 @@ from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.leases.handle import Handle
 from cwl_cuda.leases.store import LEASE_VARIABLE
 from cwl_cuda.placement.choose import load_policy
+from cwl_cuda.report.limits import Limit
 from cwl_cuda.report.record import GpuRecord, SharingRecord
 from cwl_cuda.request.model import GpuRequest, Need
 from cwl_cuda.scheduling.lines import QueuedStep
@@ -292,6 +294,14 @@ class LocalBackend(Backend):
         """Return the pool."""
         machine = self._admission.machine
         return [record_of(machine, index, self._host) for index in machine.pool]
+
+    def idle_gpus(self) -> int:
+        """Return how many GPUs of the pool neither this run nor anyone else holds."""
+        return len(self._admission.idle_gpus())
+
+    def limit(self) -> Limit | None:
+        """Return the lack of RAM or cores, or the cap, that keeps a queued step from starting."""
+        return find_limit(self._admission.scheduler, self.settings, self._admission.idle_gpus())
 
     def board(self) -> list[tuple[str, str]]:
         """Return who holds each GPU of the pool."""

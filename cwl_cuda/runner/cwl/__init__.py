@@ -8,6 +8,7 @@ During a run: `driver` draws each `call` of a tool out of cwltool's workflow. A 
 gives its name (`step_names`), and `stages` gives the order. `outline` holds those for the whole
 run. `workspace` holds the temporary folders, and `thread_log` delays or diverts log messages.
 
+`chains` says which scatters stream into which, and `javascript` shares Node.js between threads.
 `inputs` describes a process's inputs, for a sample sheet.
 `objects` walks CWL values, `old_key` says what cwltool's cache key leaves out, and `shims` holds
 every use of cwltool's private parts.

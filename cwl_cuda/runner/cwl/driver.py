@@ -18,11 +18,13 @@ from cwltool.process import shortname
 from cwl_cuda.base.log import logger
 from cwl_cuda.runner.cwl import thread_log
 from cwl_cuda.runner.cwl.call import ToolCall
+from cwl_cuda.runner.cwl.chains import streamed_sources
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.lineage import Lineage
 from cwl_cuda.runner.cwl.outline import Outline, certain_tools
 from cwl_cuda.runner.cwl.shims.context import lineage_of, set_lineage, set_receiver
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback
+from cwl_cuda.runner.cwl.shims.streaming import stream
 from cwl_cuda.runner.cwl.shims.workflows import rename_workflow
 from cwl_cuda.runner.cwl.step_names import in_sample, numbered
 
@@ -45,6 +47,8 @@ class WorkflowDriver:
         sample: str | None = None,
     ) -> None:
         self.may_have_more = True  # whether a pass could find something
+        self.upheavals = 0  # see `shims.streaming.Host`
+        self._failures_are_out = False
         self._outline, self._provenance = outline, outline.provenance
         self._parallel = parallel
         self._on_end, self._on_failure = on_end, on_failure
@@ -85,6 +89,8 @@ class WorkflowDriver:
 
         if not context.research_obj:  # provenance needs names that are unique
             rename_workflow(job, name_of(context.name or ""), name_of)
+        if self._outline.streams:
+            stream(job, streamed_sources(job.workflow))
         job.run(self._provenance.begin(job))
         if job.workflow in self._outline.uncertain:  # else its tools are expected already
             self._expect(certain_tools(job.workflow))
@@ -143,7 +149,16 @@ class WorkflowDriver:
         if status != "success" and not (outputs or (outputs == {} and call.context.toplevel)):
             # Nulls, or the workflow would add an error for each missing output.
             outputs = {shortname(port["id"]): None for port in call.tool.tool["outputs"]}
+        for wake in call.lineage.wakers:
+            wake()
         self._deliver(call.callback, outputs, status, ending)
+
+    def hold_failure(self, callback: Callback, outputs: Any, status: str) -> None:
+        """Hold back an element's failure, unless the failures have been handed over already."""
+        if self._failures_are_out:
+            callback(outputs, status)
+        else:
+            self._deliver(callback, outputs, status)
 
     def cancel(self, name: str) -> None:
         """Do nothing. Only a cohort has samples to cancel."""
@@ -156,6 +171,8 @@ class WorkflowDriver:
         """Hand the failures that were held back to the workflow. Return True if there were any."""
         stopped, self._stopped = self._stopped, []
         failures, self._failures = self._failures, []
+        self._failures_are_out |= bool(stopped or failures)
+        self.upheavals += 1
         with self._provenance.lock:
             thread_log.hold([])  # the workflow would call a stopped step a failed one
             try:

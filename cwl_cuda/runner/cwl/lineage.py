@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ class Lineage:
     positions: tuple[int, ...] = ()  # from 1, in each scatter or loop, the outermost first
     scattered: Inputs = field(default_factory=dict)  # its own value of each scattered input
     origins: Inputs = field(default_factory=dict)  # the same for the scatters that fed those
+    wakers: tuple[Callable[[], None], ...] = ()  # tell the scatters around it that it has ended
     # These two are shared by the steps of one running workflow.
     elements: dict[tuple[str, int], Inputs] = field(default_factory=dict)  # by output and position
     iterations: Counter[str] = field(default_factory=Counter)  # by step

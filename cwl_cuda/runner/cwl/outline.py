@@ -1,26 +1,39 @@
 """What is known of a run's process as a whole. Under --samples, all samples share it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cwltool.context import RuntimeContext
 from cwltool.process import Process, shortname
 from cwltool.workflow import Workflow
 
+from cwl_cuda.base.log import logger
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.runner.cwl.chains import find_barriers
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.shims import streaming
 from cwl_cuda.runner.cwl.shims.provenance import Provenance
 from cwl_cuda.runner.cwl.stages import Stages
 from cwl_cuda.runner.cwl.step_names import StepNames
 from cwl_cuda.runner.cwl.survey import leaf_processes
 
+UNKNOWN_INTERNALS = "cwl-cuda does not know the internals of this release of cwltool"
 _VARYING = {"scatter", "when", "loop"}
 
 
 class Outline:
     """A process, with the names, the order and the provenance of its steps."""
 
-    def __init__(self, process: Process, job_order: Any, context: RuntimeContext) -> None:
+    def __init__(
+        self,
+        process: Process,
+        job_order: Any,
+        context: RuntimeContext,
+        settings: Settings,
+        *,
+        parallel: bool,
+    ) -> None:
         self.process, self.context = process, context
         self.name = shortname(process.tool["id"])
         self.is_lone_tool = not isinstance(process, Workflow)
@@ -28,10 +41,24 @@ class Outline:
         leaves = (leaf.process for leaf in leaf_processes(process))
         self.tools = [tool for tool in leaves if isinstance(tool, GpuTool)]
         self.names = StepNames([tool.place for tool in self.tools])
-        self.stages = Stages(process)
+        why_none = why_no_streaming(self.tools, settings) if parallel else None
+        self.streams = parallel and not why_none
+        self.barriers = find_barriers(process, why_none) if parallel else []
+        if why_none == UNKNOWN_INTERNALS and self.barriers:
+            logger.warning("Each scatter waits for the whole of the one before: %s.", why_none)
+        self.stages = Stages(process, streams=self.streams)
         self.provenance = Provenance(process, job_order, context)
         self.expected: Counter[GpuTool] = Counter()  # how many steps of each are sure to come
         self.uncertain = set(_uncertain_processes(process))
+
+
+def why_no_streaming(tools: Iterable[GpuTool], settings: Settings) -> str | None:
+    """Return why no scatter of a parallel run streams, if none does."""
+    if not settings.stream:
+        return "--no-stream is given"
+    if tool := next((tool for tool in tools if tool.may_update_in_place), None):
+        return f"{tool.place} may update its inputs in place"
+    return None if streaming.internals_are_known() else UNKNOWN_INTERNALS
 
 
 def certain_tools(process: Process) -> Iterator[GpuTool]:

@@ -11,9 +11,11 @@ from cwltool.process import Process, shortname
 
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.request.model import Need
+from cwl_cuda.runner.cwl.chains import Barrier, find_barriers
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
+from cwl_cuda.runner.cwl.outline import why_no_streaming
 from cwl_cuda.runner.cwl.overrides import change_steps, count_warning, sighting_warning
 from cwl_cuda.runner.cwl.survey import (
     adopt_job_requirements,
@@ -41,6 +43,7 @@ class Planner(NoopJobExecutor):
 
     def __init__(self, settings: Settings, prepare: Callable[[Process, Any, Any], None]) -> None:
         super().__init__()
+        self.barriers: list[Barrier] = []
         self._prepare = prepare
         self.steps: list[PlannedStep] | None = None
         self._settings = settings
@@ -59,6 +62,9 @@ class Planner(NoopJobExecutor):
             changes = change_steps(process, self._settings)
             warn_of_idle_placements(process)
             self._prepare(process, job_order, runtime_context)
+            tools = (leaf.process for leaf in leaf_processes(process))
+            gpu_tools = (tool for tool in tools if isinstance(tool, GpuTool))
+            self.barriers = find_barriers(process, why_no_streaming(gpu_tools, self._settings))
             self.steps = []
             for leaf in leaf_processes(process, job_order):
                 need, warnings = None, []

@@ -27,7 +27,8 @@ class Stage:
 class Stages:
     """The positions of all the tools in one process."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, *, streams: bool) -> None:
+        self._streams = streams
         self._stages: dict[Process, Stage] = defaultdict(Stage)
         self._sizes = SizeOrder()
         self._walk(process, 0, feeds=False)
@@ -63,8 +64,8 @@ class Stages:
         ends: dict[WorkflowStep, int] = {}
         for step in graphlib.TopologicalSorter(before).static_order():
             start = max((ends[earlier] for earlier in before[step]), default=depth)
-            # What follows a scatter waits for all of it.
-            followed = (feeds or step in needed) and "scatter" not in step.tool
+            # Without streaming, what follows a scatter waits for all of it.
+            followed = (feeds or step in needed) and (self._streams or "scatter" not in step.tool)
             ends[step] = self._walk(step.embedded_tool, start, followed)
         return max(ends.values(), default=depth)
 

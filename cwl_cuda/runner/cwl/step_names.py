@@ -20,6 +20,7 @@ class StepNames:
         self.stems = {place: name if counts[name] == 1 else place for place, name in short.items()}
         self._declared = set(self.stems.values())
         self._used: set[str] = set()
+        self._repeats: Counter[str] = Counter()
 
     def new(self, place: str, given: str | None, lineage: Lineage) -> str:
         """Return the name for a step. `given` is cwltool's, which a calling program can choose."""
@@ -28,9 +29,10 @@ class StepNames:
         name = numbered(stem, lineage.positions)
         if name != stem and name in self._declared:  # a step is really called `align_2`
             name += "_"
-        name = in_sample(name, lineage)
+        name = base = in_sample(name, lineage)
         while name in self._used:
-            name += "_"
+            self._repeats[base] += 1
+            name = f"{base}.{self._repeats[base] + 1}"
         self._used.add(name)
         return name
 

@@ -107,6 +107,11 @@ class Folders:
                 os.makedirs(path, 0o700, exist_ok=True)
         return folders
 
+    def remove(self, context: RuntimeContext) -> None:
+        """Remove them, except for any that the calling program has named in the context."""
+        for path in set(astuple(self)) - {context.tmpdir, context.stagedir}:
+            remove_tree(path)
+
     def applied_to(self, context: RuntimeContext) -> RuntimeContext:
         """Return a copy of the context, for a job that works in these folders."""
         context = context.copy()

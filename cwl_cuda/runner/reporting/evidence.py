@@ -33,7 +33,7 @@ def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
     cause, line = diagnose(ending, memory_retry_of(task.tool))
     attempt.advice = advice_for("\n".join(texts)) if cause == OTHER else None
     reason = outcome.failure or outcome.detail or line or _complaint(attempt)
-    has_log = any(streams) or (attempt.tail and attempt.exit_code is not None)
+    has_log = any(streams) or (attempt.is_watched and attempt.exit_code is not None)
     # Captured standard output may be the tool's data, so only the private log gets it.
     messages = texts[1:] if attempt.captured[0] else texts
     return Evidence(
@@ -47,7 +47,7 @@ def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
 def _streams(attempt: Attempt) -> list[Stream]:
     """Return the ends of the standard output and the standard error, captured or not."""
     out, err = (read_end(path) if path else None for path in attempt.captured)
-    uncaptured = attempt.tail and attempt.tail.stream()
+    uncaptured = attempt.tail.stream() if attempt.is_watched else None
     return [stream for stream in (out, uncaptured, err) if stream]
 
 

@@ -11,6 +11,7 @@ from cwl_cuda.base.log import logger
 from cwl_cuda.report.live import LiveView, on_terminal
 from cwl_cuda.report.progress import Counts, Progress
 from cwl_cuda.runner.cwl.outline import Outline
+from cwl_cuda.runner.reporting.idle import IdleWatch
 from cwl_cuda.runner.reporting.reporter import Reporter
 from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
 from cwl_cuda.runner.tasks.task import Task
@@ -28,12 +29,15 @@ class ProgressDisplay:
         self._backend = backend
         self._outline = outline
         self._reporter = reporter
+        self._idle = IdleWatch(backend, outline)
         self._view = LiveView() if _has_terminal() else None
         self._gap = _FIRST_GAP
         self._log_at = time.monotonic() + _FIRST_GAP
         self._logged: Progress | None = None
-        self._save_at = self._ask_at = 0.0
+        self._save_at = self._saved_at = self._ask_at = 0.0
         self._saved: object = None
+        self._moves: object = None  # a count of events, for which `_progress` is up to date
+        self._progress = Progress()
 
     def update(self, tasks: TaskTable[Task]) -> None:
         """Save, draw or log, if that is due."""
@@ -44,7 +48,7 @@ class ProgressDisplay:
             self._view.draw(self.progress(tasks), board)
         elif time.monotonic() >= self._log_at:
             progress = self.progress(tasks)
-            counts = replace(progress, seconds_left=None, at_least=False)
+            counts = replace(progress, seconds_left=None, at_least=False, limit=None)
             if (progress.samples or progress.steps.total > 1) and counts != self._logged:
                 title = "Progress" if progress.samples else "Steps"
                 logger.info("%s: %s.", title, ", ".join(progress.phrases()))
@@ -90,12 +94,19 @@ class ProgressDisplay:
         )
 
     def _save(self, tasks: TaskTable[Task]) -> None:
-        began, news = time.monotonic(), (tasks.moves, self._reporter.recorder.journal_size)
-        if began >= self._save_at + _QUIET_SAVE_GAP * (news == self._saved):
-            cpu = time.thread_time()
-            self._reporter.save(self.progress(tasks), tasks[State.RUNNING])
-            self._saved, cost = news, time.thread_time() - cpu
-            self._save_at = time.monotonic() + max(_SAVE_GAP, cost / _SAVING_SHARE)
+        if (began := time.monotonic()) < self._save_at:
+            return
+        cpu, moves = time.thread_time(), (tasks.moves, self._reporter.recorder.journal_size)
+        if moves != self._moves or began >= self._saved_at + _QUIET_SAVE_GAP:
+            self._moves, self._progress = moves, self.progress(tasks)
+        self._idle.look(tasks, self._progress.tools)
+        progress = replace(self._progress, limit=self._idle.describe())
+        self._reporter.report.idle = self._idle.records()
+        if (moves, progress) != self._saved or began >= self._saved_at + _QUIET_SAVE_GAP:
+            self._reporter.save(progress, tasks[State.RUNNING])
+            self._saved, self._saved_at = (moves, progress), began
+        cost = time.thread_time() - cpu
+        self._save_at = time.monotonic() + max(_SAVE_GAP, cost / _SAVING_SHARE)
 
 
 def _has_terminal() -> bool:

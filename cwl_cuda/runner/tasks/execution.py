@@ -1,6 +1,7 @@
 """One attempt, from making cwltool's job to saving its result. This runs in a worker thread."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from cwl_cuda.runner.results.cache import CacheError
 from cwl_cuda.runner.results.links import settle_links
 from cwl_cuda.runner.results.reuse import Hit
 from cwl_cuda.runner.tasks.output_tail import Secrets
+from cwl_cuda.runner.tasks.preparation import Gate
 from cwl_cuda.runner.tasks.task import Attempt, Observer
 from cwl_cuda.runner.tasks.verdicts import refuse_cut_off, with_hidden_failure
 
@@ -24,7 +26,8 @@ from cwl_cuda.runner.tasks.verdicts import refuse_cut_off, with_hidden_failure
 class Execution:
     """Runs one attempt. cwltool's job stages the files, calls `_run_command`, and collects.
 
-    The job is made only now, because its command line may hold the number of GPUs.
+    The command line may hold the number of GPUs. So the job is made after the grant, unless that
+    number is fixed. Then it can be made earlier, and waits at a `gate` for the grant.
     """
 
     def __init__(
@@ -34,23 +37,43 @@ class Execution:
         provenance: Provenance,
         observer: Observer,
         image: str | None,
+        gate: Gate | None,
+        on_exit: Callable[[], None],
     ) -> None:
         self._attempt = attempt
         self._backend = backend
         self._provenance = provenance
         self._observer = observer
         self._image = image
+        self._gate = gate
+        self._on_exit = on_exit  # is called as soon as the command has ended
+        self._count = attempt.step.fit.count_max if gate else attempt.step.gpu_count
         self._job: Any = None
         self._context: Any = None  # the job's
+        self._folders: Folders | None = None
 
     def run(self) -> None:
         """Fill in the attempt. An error is raised only if the job cannot be made."""
         with self._observer.logging(self._attempt):
-            self._run()
+            try:
+                self._run()
+            except Exception:
+                if self._is_granted_as_planned():
+                    raise
+            if not self._is_granted_as_planned():
+                self._discard()
+                if self._gate and self._gate.is_granted:  # a hint has got fewer GPUs
+                    self._gate, self._count = None, self._attempt.step.gpu_count
+                    self._run()
+
+    def _is_granted_as_planned(self) -> bool:
+        """Wait for the grant, if it has not come yet."""
+        gate, attempt = self._gate, self._attempt
+        return not gate or (gate.wait(attempt.folder) and attempt.step.gpu_count == self._count)
 
     def _run(self) -> None:
         attempt, lookup = self._attempt, self._attempt.task.lookup
-        found = lookup.begin(attempt.step.gpu_count) if lookup else None
+        found = lookup.begin(self._count) if lookup else None
         if isinstance(found, Hit):
             attempt.hit = found
             return
@@ -61,6 +84,8 @@ class Execution:
             attempt.error, attempt.status = error, "permanentFail"
         finally:
             thread_log.hold(None)
+        if not self._is_granted_as_planned():
+            return
         self._provenance.record_gpus(self._context, attempt.outcome)
         if attempt.status != "success" and not attempt.stopped:
             attempt.evidence = self._observer.examine(attempt)
@@ -71,16 +96,27 @@ class Execution:
             except CacheError as error:
                 attempt.cache_error = error
 
+    def _discard(self) -> None:
+        """Undo the preparation."""
+        attempt = self._attempt
+        if self._folders:
+            self._folders.remove(attempt.task.call.context)
+        if attempt.task.lookup:
+            attempt.task.lookup.abandon()
+        attempt.hit = attempt.error = attempt.outputs = attempt.folder = None
+        attempt.held_log.clear()
+
     def _make_job(self, cache_folder: str | None) -> None:
         attempt, step, call = self._attempt, self._attempt.step, self._attempt.task.call
         folders, context = Folders.fresh(call.context), call.context
         if cache_folder:
             folders = replace(folders, outdir=cache_folder)
             context = call.tool.without_checksums(context)  # the cache takes them itself
+        self._folders = folders
         attempt.folder, attempt.folder_is_cached = folders.outdir, bool(cache_folder)
         context = folders.applied_to(context)
         context.name, context.cachedir = call.name, None
-        resources = resources_of(step, step.gpu_count)
+        resources = resources_of(step, self._count)
         self._job = job = call.tool.make_job(call.job_order, attempt.receive, context, resources)
         job.name = call.name  # cwltool renames it if an earlier run in this process had the name
         job.image, job.run_command = self._image, self._run_command
@@ -93,6 +129,8 @@ class Execution:
         """Run the job's process through the back end, and return an exit code for cwltool."""
         attempt, job = self._attempt, self._job
         thread_log.hold(attempt.held_log)
+        if not self._is_granted_as_planned():
+            raise CwlCudaError(STOPPED)
         attempt.outcome = outcome = self._ask_backend(command)
         if outcome.stopped:
             raise CwlCudaError(STOPPED)
@@ -119,6 +157,7 @@ class Execution:
             outcome = Outcome(stopped=True) if is_over else backend.run(step, command)
         finally:
             attempt.in_backend = False
+            self._on_exit()
         if not isinstance(outcome, Outcome):
             raise CwlCudaError(f"the back end returned {outcome!r}, which is not an Outcome.")
         if step.cancelled and (outcome.failure or outcome.exit_code != 0):

@@ -42,6 +42,7 @@ from cwl_cuda.runner.tasks.duplicates import Duplicates
 from cwl_cuda.runner.tasks.execution import Execution
 from cwl_cuda.runner.tasks.images import Images
 from cwl_cuda.runner.tasks.output_tail import OutputTail
+from cwl_cuda.runner.tasks.preparation import Gate, Preparations
 from cwl_cuda.runner.tasks.retries import Decisions, Retries, blamed
 from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
 from cwl_cuda.runner.tasks.task import Attempt, Observer, Task
@@ -79,6 +80,7 @@ class Lifecycle:
         self._retries = Retries(run.backend, run.outline.keeps_going)
         self._by_step: dict[Step, Task] = {}  # the QUEUED tasks, as the back end knows them
         self._duplicates = Duplicates()
+        self._preparations = Preparations(run.backend)
         self._cancelled: set[str | None] = set()  # the names of steps and samples
         self._next_wake = math.inf
         self._once = Once()
@@ -227,10 +229,35 @@ class Lifecycle:
             raise CwlCudaError(refusal(step.name, step.need, step.fit.problem))
         if self._images.is_missing(task.call):
             self._fetch(task)
+        elif not self._preparations.can_prepare(task):
+            self._queue(task)
         else:
-            self._backend.enqueue(step)
-            self._by_step[step] = task
-            self.tasks.move(task, State.QUEUED)
+            self._preparations.add(task)
+            if task.tool.has_slow_staging:
+                self.tasks.move(task, State.PREPARING)
+            else:
+                self._queue(task)
+
+    def _queue(self, task: Task) -> None:
+        self._backend.enqueue(step := task.attempts[-1].step)
+        self._by_step[step] = task
+        self.tasks.move(task, State.QUEUED)
+
+    def prepare_ahead(self) -> None:
+        """Begin to prepare the attempts that are next for the GPUs."""
+        held = sum(task.attempts[-1].step.gpu_count for task in self.tasks[State.RUNNING])
+        for attempt, has_room in self._preparations.take_due(held):
+            arrived = functools.partial(self._after_preparing, attempt.task)
+            if has_room:
+                gate = Gate(functools.partial(self._workers.call_soon, arrived))
+                self._preparations.gates[attempt] = gate
+                self._execute(attempt, gate)
+            else:
+                arrived()
+
+    def _after_preparing(self, task: Task) -> None:
+        if task.state is State.PREPARING:
+            self._queue(task)
 
     def start(self, step: Step) -> None:
         """Run the attempt of a QUEUED task, which the back end has made ready."""
@@ -244,17 +271,25 @@ class Lifecycle:
             self._release_grant(attempt)
             self._fail_to_start(task, CwlCudaError(refusal(step.name, step.need, step.refusal)))
             return
-        may_repeat = bool(self._retries.rules(task).retries)
-        if step.need.gpu or may_repeat or task.call.sample:
-            attempt.tail = OutputTail(searches_for(step, may_repeat))
-            step.watcher = attempt.tail.add
-        image, provenance = self._images.name_for_engine(task.call), self._run.outline.provenance
-        execution = Execution(attempt, self._backend, provenance, self._run.observer, image)
         self.tasks.move(task, State.RUNNING)
+        attempt.tail.search_for(searches_for(step, bool(self._retries.rules(task).retries)))
+        if not self._preparations.open_gate(attempt, granted=True):
+            self._execute(attempt, None)
+
+    def _execute(self, attempt: Attempt, gate: Gate | None) -> None:
+        task, step, run = attempt.task, attempt.step, self._run
+        if step.need.gpu or task.call.sample or self._retries.rules(task).retries:
+            step.watcher, attempt.is_watched = attempt.tail.add, True
+        image, provenance = self._images.name_for_engine(task.call), run.outline.provenance
+        execution = Execution(
+            attempt, self._backend, provenance, run.observer, image, gate, self._workers.wake
+        )
         self._workers.submit(execution.run, functools.partial(self._after_attempt, attempt))
 
     def _after_attempt(self, attempt: Attempt, execution: Future[None]) -> None:
         task, outcome = attempt.task, attempt.outcome
+        if task.state is not State.RUNNING:  # it was prepared, and then given up
+            return
         if outcome and not outcome.stopped:
             self._backend.learn(attempt.step, outcome, attempt.cause)
             if outcome.unasked_gpus:
@@ -295,7 +330,7 @@ class Lifecycle:
 
     def _release_grant(self, attempt: Attempt) -> None:
         attempt.released = time.time()
-        attempt.tail = attempt.step.watcher = None
+        attempt.tail, attempt.step.watcher = OutputTail(), None
         self._backend.release(attempt.step)
 
     def decide_failures(self) -> bool:
@@ -383,6 +418,8 @@ class Lifecycle:
     def _end(self, task: Task, state: State, outputs: Any, status: str = "success") -> None:
         """Move a task to a final state, and hand its result to the workflow."""
         self.tasks.move(task, state)
+        if task.attempts:
+            self._preparations.open_gate(task.attempts[-1], granted=False)
         if status == "success":
             self._keep(task, task.name, outputs)
         self._release_key(task)

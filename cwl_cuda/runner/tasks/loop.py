@@ -23,7 +23,7 @@ _LONGEST_PAUSE = 1.0
 _BREATH = 0.001  # between bursts of work, so that the workers get their turn
 _SLICE = 0.02  # of admitting tasks, before the queued ones get their turn to start
 _STRAGGLERS = 1.0  # for attempts without a process to notice a stop
-_BACKLOG = (State.NEW, State.SEARCHING, State.FETCHING, State.QUEUED)
+_BACKLOG = (State.NEW, State.SEARCHING, State.FETCHING, State.PREPARING, State.QUEUED)
 
 
 class Display(Protocol):
@@ -98,6 +98,7 @@ class MainLoop:
             for step in self._backend.ready():
                 if not self._backend.ending:
                     self._lifecycle.start(step)
+        self._lifecycle.prepare_ahead()
         self._attend_to_user()
         if self._lifecycle.is_at_rest:
             return driver.may_have_more or self._lifecycle.decide_failures() or driver.go_on()
@@ -118,8 +119,10 @@ class MainLoop:
                 urgent=not (has_work or self._lifecycle.searches.has_backlog)
             )
         # A serial run looks further only while its next step waits for something outside the run.
-        busy = tasks[State.RUNNING] or tasks[State.SEARCHING] or tasks[State.FETCHING]
-        return not (busy or tasks[State.NEW]) and self._driver.is_due(urgent=True)
+        busy = any(
+            tasks[state] for state in (*_BACKLOG, State.RUNNING) if state is not State.QUEUED
+        )
+        return not busy and self._driver.is_due(urgent=True)
 
     def _admit(self) -> None:
         """Admit NEW tasks for a short while, and wait that long for quick searches of the cache.
@@ -184,8 +187,10 @@ class MainLoop:
             time.monotonic() < deadline or any(task.attempts[-1].in_backend for task in running)
         ):
             self._wait(_POLL)
-        self._workers.close()
         self._lifecycle.stop_all()
+        while self._workers.busy and time.monotonic() < deadline:
+            self._wait(_POLL)  # for prepared attempts to remove their folders
+        self._workers.close()
 
     @contextlib.contextmanager
     def _keeping_errors(self) -> Iterator[None]:

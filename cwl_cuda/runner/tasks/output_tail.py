@@ -30,11 +30,15 @@ Search = Callable[[bytes], str | None]
 class OutputTail:
     """Keeps the end of a stream, and the first line that each search finds anywhere in it."""
 
-    def __init__(self, searches: Iterable[Search] = ()) -> None:
-        self.found: dict[Search, str | None] = dict.fromkeys(searches)
+    def __init__(self) -> None:
+        self.found: dict[Search, str | None] = {}
         self._data = bytearray()
         self._cut = False
         self._lock = threading.Lock()
+
+    def search_for(self, searches: Iterable[Search]) -> None:
+        """Name the searches, before the stream begins."""
+        self.found = dict.fromkeys(searches)
 
     def add(self, chunk: bytes) -> None:
         """Take the next piece of the stream."""

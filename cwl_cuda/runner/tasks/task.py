@@ -76,7 +76,8 @@ class Attempt:
     in_place: bool = False  # whether it updates its inputs, so that it cannot be repeated
     folder: str | None = None  # its output folder
     folder_is_cached: bool = False
-    tail: OutputTail | None = None  # the end of the output that the tool does not capture
+    is_watched: bool = False  # whether the output that the tool does not capture goes to `tail`
+    tail: OutputTail = field(default_factory=OutputTail)
     captured: tuple[str | None, str | None] = (None, None)  # the files for stdout and stderr
     outcome: Outcome | None = None  # how its command ended, and on which GPUs and CPUs
     command_succeeded: bool = False

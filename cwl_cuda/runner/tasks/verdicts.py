@@ -27,7 +27,7 @@ def searches_for(step: Step, may_repeat: bool) -> list[Search]:
 
 def with_hidden_failure(attempt: Attempt, outcome: Outcome, secrets: Secrets) -> Outcome:
     """Turn a success into a failure, if the step's output shows that its result is incomplete."""
-    for search, line in attempt.tail.found.items() if attempt.tail else ():
+    for search, line in attempt.tail.found.items():
         if search is find_lack_of_memory and not outcome.shared:
             continue  # it had the GPU to itself after all
         files = (read_end(path, _SEARCHED_FILE).data for path in attempt.captured if path)

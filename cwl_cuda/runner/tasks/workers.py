@@ -21,10 +21,7 @@ _MOST_IN_LANE = 16
 
 
 class Workers:
-    """A pool that grows as needed.
-
-    Its threads are used again, because each one that evaluates JavaScript starts its own Node.js.
-    """
+    """A pool that grows as needed."""
 
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -45,8 +42,11 @@ class Workers:
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
-            self._done.append(functools.partial(then, future))
-            self.wake()
+            self.call_soon(functools.partial(end, future))
+
+        def end(future: Future[T]) -> None:
+            self.busy -= 1
+            then(future)
 
         self.busy += 1
         if self.busy > self._threads:
@@ -54,12 +54,15 @@ class Workers:
             start_thread("worker", self._serve)
         self._work.put(run)
 
+    def call_soon(self, call: Callable[[], None]) -> None:
+        """Have the main thread make a call."""
+        self._done.append(call)
+        self.wake()
+
     def wait(self, seconds: float) -> list[Callable[[], None]]:
         """Return the calls for the work that has ended. Wait so long for the first."""
         self._news.acquire(timeout=seconds)
-        calls = [self._done.popleft() for _ in range(len(self._done))]
-        self.busy -= len(calls)
-        return calls
+        return [self._done.popleft() for _ in range(len(self._done))]
 
     def wake(self) -> None:
         """Cut the wait short. This is safe in a signal handler."""
@@ -88,6 +91,7 @@ class Lane:
         self._waiting: list[tuple[Any, int, Callable[[], Any], Callable[[Future[Any]], None]]] = []
         self._turns = itertools.count()
         self._began: dict[int, float] = {}  # of the running pieces, by their turns
+        self._ranks: dict[int, Any] = {}  # the same
 
     @property
     def is_brisk(self) -> bool:
@@ -105,12 +109,14 @@ class Lane:
 
     def advance(self) -> None:
         """Start the next piece, if it is its turn."""
-        if self._waiting and not self.is_brisk and len(self._began) < _MOST_IN_LANE:
-            _, turn, work, then = heapq.heappop(self._waiting)
+        if not self._waiting or self.is_brisk:
+            return
+        if sum(other <= self._waiting[0][0] for other in self._ranks.values()) < _MOST_IN_LANE:
+            rank, turn, work, then = heapq.heappop(self._waiting)
 
             def end(future: Future[Any]) -> None:
-                del self._began[turn]
+                del self._began[turn], self._ranks[turn]
                 then(future)
 
-            self._began[turn] = time.monotonic()
+            self._began[turn], self._ranks[turn] = time.monotonic(), rank
             self._workers.submit(work, end)

@@ -62,8 +62,21 @@ class GpuTool(DeferredTool):
     @property
     def may_change_inputs(self) -> bool:
         """Whether it may change an input: it updates in place, and stages something as writable."""
+        return self.may_update_in_place and self.stages_writable
+
+    @functools.cached_property
+    def stages_writable(self) -> bool:
+        """Whether its InitialWorkDirRequirement may have a writable entry."""
         staging = json.dumps(self.get_requirement("InitialWorkDirRequirement")[0], default=str)
-        return self.may_update_in_place and "writable" in staging
+        return "writable" in staging.replace('"writable": false', "")
+
+    @functools.cached_property
+    def has_slow_staging(self) -> bool:
+        """Whether making its job may copy inputs, or list every file in a folder."""
+        inputs = json.dumps(self.tool["inputs"], default=str)
+        listing = (self.get_requirement("LoadListingRequirement")[0] or {}).get("loadListing")
+        lists = "deep_listing" in f"{listing} {inputs}" and "Directory" in inputs
+        return self.stages_writable or lists
 
     @functools.cached_property
     def may_read_gpu_count(self) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 from cwltool.context import RuntimeContext
@@ -12,9 +13,10 @@ from cwltool.workflow_job import WorkflowJob
 
 from cwl_cuda.runner.cwl.documents.outputs import missing
 from cwl_cuda.runner.cwl.documents.tool import executor_of
-from cwl_cuda.runner.cwl.lineage import Lineage
+from cwl_cuda.runner.cwl.lineage import Inputs, Lineage
 from cwl_cuda.runner.cwl.shims.context import lineage_of, set_lineage
 from cwl_cuda.runner.cwl.shims.deferred_tool import Callback
+from cwl_cuda.runner.cwl.shims.streaming import waker_of
 from cwl_cuda.runner.cwl.shims.workflows import scatter_position
 
 
@@ -53,6 +55,8 @@ class _Step(WorkflowStep):
             set_lineage(runtimeContext, lineage.in_loop(self.id))
         elif lineage and "scatter" in self.tool:
             lineage = self._element(lineage, scatter_position(output_callbacks), job_order)
+            if waker := waker_of(output_callbacks):
+                lineage = replace(lineage, wakers=(*lineage.wakers, waker))
             set_lineage(runtimeContext, lineage)
             output_callbacks = functools.partial(self._mark_missing, lineage, output_callbacks)
         return super().job(job_order, output_callbacks, runtimeContext)
@@ -79,9 +83,16 @@ class _Step(WorkflowStep):
                 sources[port["id"]] = aslist(port["source"])[0]
         return sources
 
+    def outputs_not_made(self, job_order: Any) -> dict[str, Any]:
+        """Return the outputs for an element that could not begin."""
+        return self._missing({shortname(port): job_order.get(port) for port in self._sources})
+
+    def _missing(self, inputs: Inputs) -> dict[str, Any]:
+        ports = (port["id"] for port in self.tool["outputs"])
+        return {port: missing(self.embedded_tool, shortname(port), inputs) for port in ports}
+
     def _mark_missing(self, lineage: Lineage, then: Callback, outputs: Any, status: str) -> None:
         if status not in ("success", "skipped"):
-            for port in (port["id"] for port in self.tool["outputs"]):
-                if outputs.get(port) is None:
-                    outputs[port] = missing(self.embedded_tool, shortname(port), lineage.scattered)
+            made = {port: value for port, value in outputs.items() if value is not None}
+            outputs = self._missing(lineage.scattered) | made
         then(outputs, status)

@@ -1,7 +1,8 @@
 """Every use of cwltool's private API. Check this folder against each new release of cwltool.
 
 `compat` says which releases are supported. `deferred_tool`, `jobs` and `images` change when and how
-a job is made and run. `context` carries our data on cwltool's context. `arguments`, `provenance`,
+a job is made and run. `streaming` removes the wait between scatters.
+`context` carries our data on cwltool's context. `arguments`, `provenance`,
 `workflows`, `schema_cache` and `schema_parser` extend the parts of cwltool that they are named
 after.
 """

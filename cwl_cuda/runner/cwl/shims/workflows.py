@@ -21,11 +21,15 @@ def scatter_position(callback: Any) -> int:
     for each of its inputs, and its elements are counted row by row.
     """
     index, row_length = 0, 1
-    while isinstance(scatter := getattr(callback.func, "__self__", None), ReceiveScatterOutput):
+    while isinstance(scatter := _owner_of(callback), ReceiveScatterOutput):
         index += callback.args[0] * row_length
         row_length *= scatter.total
         callback = scatter.output_callback
     return index + 1
+
+
+def _owner_of(callback: Any) -> Any:
+    return getattr(getattr(callback, "func", None), "__self__", None)
 
 
 def rename_workflow(job: Any, name: str, name_of_step: Callable[[str], str]) -> None:
