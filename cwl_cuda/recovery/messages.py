@@ -1,87 +1,178 @@
-"""What programs print when a GPU is full or faulty."""
+"""What programs print when a GPU is full, faulty or of the wrong model.
+
+The output is read in three stages:
+
+1. Text that is not an error is removed: source code in tracebacks, paths, and advice.
+2. The first row of `MESSAGES` that matches a line gives the line its kind.
+3. `read_cause` decides between the lines.
+
+Every gap in a pattern has a limit, so the cost is linear even for one huge line.
+"""
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cwl_cuda.base.causes import GPU_FAULT, GPU_MEMORY, OTHER
+from cwl_cuda.base.causes import GPU_FAULT, GPU_MEMORY, GPU_MODEL, OTHER
 
-_LONGEST_LINE = 2000  # characters that are matched at a time, which bounds the patterns' cost
-_OVERLAP = 200
+WORTH_ANOTHER_GPU = "worth-another-gpu"  # the GPU was unusable, which does not prove a fault
+
+# The kinds of line that are not a cause by themselves.
+_HARMLESS = "harmless"  # it only resembles a GPU error
+_LIBRARY = "library"  # a lack of GPU memory, unless a bug has already broken the CUDA context
+_BUG = "bug"  # a bug in the program's GPU code
+_CHAIN = "chain"  # the next exception is a result of the previous one
+_WRAPPER = "wrapper"  # an error that only follows another error
+_ORDINARY = "ordinary"  # an error that has nothing to do with the GPU
+
+_LONGEST_LINE = 2000  # of a longer line, only the part around the message is returned
+_CONTEXT = 200
+
+# A mention of the GPU, but not a host name such as gpu012, gpu-3 or gpu.example.org.
+_GPU = (
+    r"(?:(?<![\w.@/=-])(?<!host )(?<!node )(?:cuda|gpu)(?![\w/-]|\.\w|:\d{3})"
+    r"|(?-i:[cC]uda[A-Z]|CUDA_?(?:CHECK|CALL|Error)|\bcu(?:Mem|Ctx)|\bGPU(?:\d\b|assert))"
+    r"|\w\.cuh?\b)"
+)
+_XID = r"\bXid(?: \(\S{1,40}\))?:? "
+_ERROR_NUMBER = r"\bCUDA (?:runtime |driver )?(?:error|failure)(?: code)?[ :=#(]{1,4}"
 
 
 class Message(NamedTuple):
-    """A case-insensitive pattern for a line. With no cause, the line only resembles a GPU error."""
+    """A case-insensitive pattern for a line. The kind is a cause, or one of the kinds above."""
 
-    cause: str | None
+    kind: str
     program: str
     pattern: str
 
 
-# The first row that matches a line decides what the line says.
 MESSAGES = tuple(
     Message(*row)
     for row in (
-        # Advice, and warnings after which the program goes on.
-        (None, "TensorFlow", r"failed to allocate .* from device: CUDA_ERROR_OUT_OF_MEMORY"),
-        (None, "TensorFlow, XLA", r"indicates that this is not a failure"),
-        (None, "ColabFold", r"if you (encounter|run into|get|see)\b.*(out of memory|\bOOM\b)"),
+        # Warnings after which the program goes on, tables of counters, and source code.
+        (_HARMLESS, "TensorFlow", r"failed to allocate .{0,60} from device: .{0,40}CUDA_ERROR_OUT"),
+        (_HARMLESS, "TensorFlow, XLA", r"indicates that this is not a failure"),
+        (_HARMLESS, "nvidia-smi -q", r"\s\s: (\d+|N/A|no|none|false)\s*$"),
+        (_HARMLESS, "counters", r"(ECC|NVLink|memory) (errors?|events)( count)? ?[:=] ?(0|N/A)\b"),
+        (_HARMLESS, "Python", r"^\s*(except\b|raise |warnings\.warn\(|│[ ❱]+\d+ )"),
         # Host memory. CUDA reports a lack of pinned host memory like a lack of GPU memory.
-        (None, "CUDA", r"HostAlloc|MallocHost|MemAllocHost|HostRegister|pinned (host )?memory"),
-        (None, "TensorFlow, XLA", r"\bon host\b|device:CPU:\d+ by|allocator (mkl)?cpu|_host_bfc"),
-        (None, "PyTorch", r"DefaultCPUAllocator"),
-        (None, "Linux", r"out of memory: kill|oom[-_]kill"),
-        (GPU_FAULT, "CUDA", r"ECC_?Uncorrectable|uncorrectable (ECC|NVLink) error"),
-        (GPU_FAULT, "CUDA", r"NVLink_?Uncorrectable|HARDWARE_?STACK_?ERROR|hardware stack error"),
-        (GPU_FAULT, "CUDA", r"ERROR_?CONTAINED\b|peer GPU memory over nvlink or a hardware error"),
-        (GPU_FAULT, "CUDA", r"DEVICES?_?UNAVAILABLE|CUDA-capable device.* busy or unavailable"),
-        (GPU_FAULT, "NVML", r"GPU.?IS.?LOST|GPU requires reset|NVML_ERROR_RESET_REQUIRED"),
-        (GPU_FAULT, "nvidia-smi", r"unable to determine the device handle for GPU"),
-        (GPU_FAULT, "NVIDIA's driver", r"GPU has fallen off the bus|double.bit ECC error"),
+        (_HARMLESS, "CUDA", r"HostAlloc|MallocHost|MemAllocHost|HostRegister|pinned (host )?mem"),
+        (_HARMLESS, "TensorFlow", r"bytes on host\b|:CPU:\d+ by|allocator (mkl)?cpu|_host_bfc"),
+        (_HARMLESS, "Linux, Slurm", r"out of memory: kill|oom[-_]kill|tasks? [\d,-]+: out of mem"),
+        # Only hardware causes these.
+        (GPU_FAULT, "CUDA", r"ERROR_?(ECC|NVLink)_?Uncorrectable"),
+        (GPU_FAULT, "CUDA", r"uncorrectable (ECC|NVLink) error\b(?! count)"),
+        (GPU_FAULT, "NVML", r"GPU is lost|ERROR_GPU_?IS_?LOST"),
+        (GPU_FAULT, "NVML", r"GPU requires reset|NVML_ERROR_RESET_REQUIRED"),
+        (GPU_FAULT, "NVIDIA's driver", r"\bGPU\b.{0,40} fallen off the bus"),
         # Not every Xid: 13, 31 and 43 are what a program's own bug causes.
-        (GPU_FAULT, "NVIDIA's driver", r"\bXid( \(\S+\))?:? (48|64|74|79|9[45]|119|120|140|149)\b"),
-        (GPU_MEMORY, "CUDA runtime", r"cudaErrorMemoryAllocation"),
-        (GPU_MEMORY, "CUDA driver, Numba, OpenMM", r"CUDA_ERROR_OUT_OF_MEMORY"),
-        (GPU_MEMORY, "cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE", r"\bCU[A-Z]+_\w*ALLOC_FAILED"),
-        (GPU_MEMORY, "cuRAND, cuDNN 9", r"\bCU[A-Z]+_STATUS_(\w*DEVICE_)?ALLOCATION_FAILED"),
+        (GPU_FAULT, "NVIDIA's driver", _XID + r"(48|64|74|79|9[45]|140|149)\b"),
+        # Errors 714 and 226 are here too. A bad pointer or a stack overflow can cause them.
+        (_BUG, "CUDA", r"illegal (memory access|instruction was)|ERROR_?ILLEGAL_?(ADDRESS|INSTR)"),
+        (_BUG, "CUDA", r"device-side assert triggered|Assertion `.{1,400}` failed"),
+        (_BUG, "CUDA", r"misaligned address|hardware[ _]?stack[ _]?error"),
+        (_BUG, "CUDA", r"(CUDA_ERROR_|cudaError)CONTAINED|peer GPU memory over nvlink"),
+        (GPU_MODEL, "CUDA", r"no kernel image is available|ErrorNoKernelImage|NO_BINARY_FOR_GPU"),
+        (GPU_MODEL, "CUDA", _ERROR_NUMBER + r"209\b"),
+        (GPU_MODEL, "cuBLAS, cuDNN", r"\bCU[A-Z]{3,6}_STATUS_(NOT_SUPPORTED_)?ARCH_MISMATCH"),
+        (GPU_MODEL, "PyTorch, xFormers", r"FATAL: .{0,200} is for sm.{1,20} but was built for sm"),
+        (GPU_MODEL, "FlashAttention", r"FlashAttention only supports \w+ GPUs or newer"),
+        (WORTH_ANOTHER_GPU, "CUDA", r"CUDA-capable device.{0,20} busy or unavailable"),
+        (WORTH_ANOTHER_GPU, "CUDA", r"(CUDA_ERROR_|cudaError)(DEVICES?_?UNAVAILABLE|UNKNOWN\b)"),
+        (WORTH_ANOTHER_GPU, "CUDA", _ERROR_NUMBER + r"(46|999)\b"),
+        (WORTH_ANOTHER_GPU, "PyTorch", r"CUDA (\w+ )?(error|failure)[ :']{1,4}unknown error"),
+        (WORTH_ANOTHER_GPU, "PyTorch", r"CUDA unknown error"),
+        (WORTH_ANOTHER_GPU, "NVML", r"initialize NVML: Unknown Error|NVML_?Error_Unknown"),
+        (WORTH_ANOTHER_GPU, "nvidia-smi", r"unable to determine the device handle for GPU"),
+        # The GPU's firmware failed, which a bug in the driver can also cause.
+        (WORTH_ANOTHER_GPU, "NVIDIA's driver", _XID + r"(119|120)\b"),
         # These libraries fail this way when the GPU has no room for their workspace.
-        (GPU_MEMORY, "cuBLAS", r"CUBLAS_STATUS_NOT_INITIALIZED.*cublasCreate"),
-        (GPU_MEMORY, "cuSOLVER", r"CUSOLVER_STATUS_INTERNAL_ERROR.*cusolverDnCreate"),
-        (GPU_MEMORY, "cuDNN", r"create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR"),
+        (_LIBRARY, "cuBLAS, cuDNN, cuFFT", r"\bCU[A-Z]{3,6}_(STATUS_)?ALLOC_FAILED"),
+        (_LIBRARY, "cuRAND, cuDNN 9", r"(CURAND_STATUS|INTERNAL_ERROR_DEVICE)_ALLOCATION_FAILED"),
+        (_LIBRARY, "cuBLAS", r"CUBLAS_STATUS_NOT_INITIALIZED.{0,40}cublasCreate"),
+        (_LIBRARY, "cuSOLVER", r"CUSOLVER_STATUS_INTERNAL_ERROR.{0,40}cusolverDnCreate"),
+        (_LIBRARY, "cuDNN", r"create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR"),
+        (GPU_MEMORY, "CUDA", r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"),
         (GPU_MEMORY, "NCCL", r"failed to CUDA c?alloc"),
         (GPU_MEMORY, "RAPIDS", r"rmm::(out_of_memory|bad_alloc)|std::bad_alloc: out_of_memory"),
         (GPU_MEMORY, "TensorRT", r"Error Code \d+: OutOfMemory"),
-        (GPU_MEMORY, "PyTorch", r"torch\.(cuda\.)?OutOfMemoryError"),
+        (GPU_MEMORY, "PyTorch", r"CUDA out.of.memory|torch\.(cuda\.)?OutOfMemoryError(:|$)"),
+        # PyTorch asks NVML for details of the lack of memory, which MIG and Jetson refuse.
+        (GPU_MEMORY, "PyTorch", r"NVML_SUCCESS == r INTERNAL ASSERT .{0,40}CUDACachingAllocator"),
         (GPU_MEMORY, "JAX", r"out of memory while trying to allocate"),
-        (GPU_MEMORY, "JAX", r"RESOURCE_EXHAUSTED: .*failed to allocate request for"),
-        (GPU_MEMORY, "XLA, Warp", r"failed to allocate .* on device (ordinal|'cuda)"),
-        (GPU_MEMORY, "TensorFlow", r"RESOURCE_?EXHAUSTED.*failed to allocate memory"),
+        (GPU_MEMORY, "JAX", r"RESOURCE_EXHAUSTED: .{0,200}failed to allocate request for"),
+        (GPU_MEMORY, "XLA, Warp", r"failed to allocate .{0,80} on device (ordinal|'cuda)"),
+        (GPU_MEMORY, "TensorFlow", r"RESOURCE_?EXHAUSTED.{0,300}failed to allocate memory"),
         (GPU_MEMORY, "TensorFlow", r"OOM when allocating|Dst tensor is not initialized"),
-        (GPU_MEMORY, "CuPy", r"cupy\.cuda\.memory\.OutOfMemory|bytes \(allocated so far"),
+        (GPU_MEMORY, "CuPy", r"cupy\.cuda\.memory\.OutOfMemoryError:|bytes \(allocated so far"),
         (GPU_MEMORY, "ONNX Runtime", r"failed to allocate memory for requested buffer"),
         (GPU_MEMORY, "vLLM", r"no available memory for the cache blocks"),
-        (GPU_MEMORY, "vLLM", r"larger than the (available|maximum number of tokens) .*KV cache"),
+        (GPU_MEMORY, "vLLM", r"larger than the (available|maximum number of) .{0,40}KV cache"),
         (GPU_MEMORY, "vLLM", r"less than desired GPU memory utilization"),
-        (GPU_MEMORY, "SGLang", r"not enough memory.*mem-fraction-static"),
+        (GPU_MEMORY, "SGLang", r"not enough memory.{0,60}mem-fraction-static"),
         (GPU_MEMORY, "OpenCL", r"CL_MEM_OBJECT_ALLOCATION_FAILURE"),
         (GPU_MEMORY, "Vulkan", r"Error_?Out_?Of_?Device_?Memory"),
-        (GPU_MEMORY, "Kokkos", r"Kokkos.*\bCuda memory space failed to allocate"),
+        (GPU_MEMORY, "Kokkos", r"\bCuda memory space failed to allocate"),
+        (GPU_MEMORY, "LAMMPS", r"insufficient memory on accelerator"),
         (GPU_MEMORY, "Caffe", r"\(2 vs\. 0\) +out of memory"),
-        (GPU_MEMORY, "OpenACC", r"cuMemAlloc\w* returned error 2\b"),
-        (GPU_MEMORY, "Boltz, fairseq", r"ran out of memory, skipping batch"),
+        (GPU_MEMORY, "Boltz, fairseq", r"ran out of memory, skipping"),
         # The text of cudaGetErrorString, in a program's own message that also mentions the GPU.
-        (
-            GPU_MEMORY,
-            "PyTorch, dorado, Parabricks, Amber, RELION, NAMD, NCCL, llama.cpp",
-            r"(cuda|gpu|\bcu(Mem|Ctx)|\.cuh?\b).*out.of.memory|out.of.memory.*(cuda|gpu|\.cuh?\b)",
-        ),
+        (GPU_MEMORY, "Parabricks, Amber, NCCL, OpenACC", _GPU + r".{0,200}out of memory"),
+        (GPU_MEMORY, "RELION", r"out of memory.{0,100}" + _GPU),
         (GPU_MEMORY, "many", r"(out of|not enough|insufficient) (free )?(GPU|CUDA|device) memory"),
-        # A bug in the program. It overrides an earlier memory error that the program survived.
-        (OTHER, "CUDA", r"illegal (memory access|instruction was)|ERROR_?ILLEGAL_?ADDRESS"),
-        (OTHER, "CUDA", r"device-side assert triggered|misaligned address"),
+        (_CHAIN, "Python", r"During handling of the above exc|above exception was the direct"),
+        (_CHAIN, "Python, as it exits", r"Exception ignored (in|while)|Error in atexit"),
+        (
+            _WRAPPER,
+            "torchrun, subprocess, multiprocessing, Ray, MPI",
+            r"ChildFailed|CalledProcess|Process(Raised|Exited)|SignalException|BrokenProcessPool"
+            r"|Ray(Task|Actor)Error|ActorDied|Engine(Dead|Generate)|CancelledError|exit (code|stat)"
+            r"|\b(engine|worker|(sub|child )?process|command|rank)(proc|core|s)?\b.{0,80}"
+            r"\b(failed|died|dead|exited|killed|terminated)\b",
+        ),
+        (
+            _WRAPPER,
+            "the other ranks of a job",
+            r"broken ?pipe|EOFError|connection ?(reset|closed|refused|aborted)|NCCL|\bgloo\b"
+            r"|Dist(Backend|Network|Store)Error|TCPStore|Rendezvous|TimeoutError",
+        ),
+        (
+            _WRAPPER,
+            "GPU libraries, after an earlier error",
+            r"CUDA (driver )?(error|init)|cuDNN|cuBLAS|Blas \w+ launch|ResourceExhausted"
+            r"|Graph execution error|(Xla|Jax)RuntimeError|OutOfMemoryError$"
+            r"|no (CUDA|GPU)|(CUDA|GPU) (is )?(not |un)available",
+        ),
+        (_ORDINARY, "Python, Java", r"(?-i:[A-Za-z](Error|Exception)(: |:?$))"),
+        (_ORDINARY, "R, Rust", r"^Error in .{1,200} :|thread '.{1,60}' panicked at"),
+        (
+            _ORDINARY,
+            "any",
+            r"no such file or directory|(file|command) not found|permission denied"
+            r"|no space left on device|disk quota exceeded|EADDRINUSE|address already in use",
+        ),
     )
 )
 
+# Every row needs one of these words. Most lines have none, and are not matched against the rows.
+_KEYWORD = re.compile(
+    r"memory|alloc|err|exception|fail|cuda|gpu|xid|status_|tensor|cache|illegal|assert|address"
+    r"|kernel|fatal|no such|not found|denied|no space|quota|eaddr|panicked"
+)
+_FRAME = re.compile(r'File "[^"]{1,500}", line \d')
+_NAME = re.compile(r"[\w.~+/-]+")
+_PATH = re.compile(r"^[.~]*/|/.*[/.]|\.(sh|py|log|txt|out|err|json|ya?ml|[ct]sv)\.?$")
+_GPU_SOURCE_FILE = re.compile(r"/(\w+\.(?:cuh?|cpp))\b")
+# Advice lasts to the end of its sentence. An error earlier in the line is still an error.
+_ADVICE = re.compile(
+    r"\b(?:(?<!check )(?<!checking )(?<!determine )if|in case|(?:when|should) you|consider"
+    r"|avoid(?:s|ing)?|prevent(?:s|ing)?|risk of|tip:|hint:"
+    r"|(?:may|might|can|could|will) (?!not )(?:\w+ )?(?:cause|lead|result|run|get|see|hit|trigger)"
+    r"|(?:CUDA |GPU )?out.of.memory(?: errors?)? (?:may|might|can))"
+    r"\s(?:(?![.!?]\s).){0,300}",
+    re.IGNORECASE,
+)
 
 # After these lines a program skips one of its inputs, and still exits with 0. They are plain
 # text, because all the output of every GPU step is searched for them.
@@ -90,48 +181,95 @@ _DROPPED_RESULT = (
     b"Ran out of memory, skipping",
     b". Not Enough GPU memory?",  # ColabFold
 )
-_ABOUT_MEMORY = re.compile(rb"memory|alloc|oom\b|status_|tensor|cache", re.IGNORECASE)
 
 
 def find_dropped_result(output: bytes) -> str | None:
     """Return a line which says that a result was skipped for lack of GPU memory."""
     for text in _DROPPED_RESULT:
-        if (at := output.find(text)) >= 0:
-            before = re.split(rb"[\r\n]", output[max(0, at - _OVERLAP) : at])[-1]
-            after = output[at : at + _OVERLAP].splitlines()[0]
-            return (before + after).decode(errors="replace").strip()
+        at = output.find(text)
+        while at >= 0:
+            end = at + len(output[at : at + _CONTEXT].splitlines()[0])
+            nearby = output[max(0, at - 3 * _CONTEXT) : end].decode(errors="replace")
+            for line in _without_source_code(nearby):
+                if text.decode() in _ADVICE.sub("", line):
+                    return line.strip()
+            at = output.find(text, end)
     return None
 
 
 def find_lack_of_memory(output: bytes) -> str | None:
     """Return any line which says that GPU memory ran out, even if the program went on."""
-    for line in filter(_ABOUT_MEMORY.search, output.splitlines()):
-        found = read_cause(line.decode(errors="replace"))
-        if found and found[0] == GPU_MEMORY:
-            return found[1]
-    return None
+    lines = _classify(output.decode(errors="replace"))
+    return next((line for kind, line in lines if kind == GPU_MEMORY), None)
 
 
 def read_cause(output: str) -> tuple[str, str] | None:
     """Return the cause found in a failed GPU step's output, and the line that shows it.
 
-    A GPU fault takes precedence, because any error can follow one. Otherwise the last match wins.
+    A GPU fault takes precedence, because any error can follow one. Otherwise the last message
+    wins. An ordinary error counts only after a GPU message: it shows that the program went on.
     """
     found = None
-    for line in output.splitlines():
-        for start in range(0, len(line), _LONGEST_LINE - _OVERLAP):
-            piece = line[start : start + _LONGEST_LINE]
-            cause = _cause_of(piece) if _any_cause_pattern().search(piece) else None
-            if cause == GPU_FAULT:
-                return cause, piece
-            found = (cause, piece) if cause else found
+    chained = False
+    for kind, line in _classify(output):
+        if kind == GPU_FAULT:
+            return kind, line
+        if kind in (GPU_MEMORY, GPU_MODEL, WORTH_ANOTHER_GPU):
+            found = kind, line
+        elif kind == _BUG or (kind == _ORDINARY and found and not chained):
+            found = OTHER, line
+        chained = kind == _CHAIN
     return found
 
 
-def _cause_of(line: str) -> str | None:
-    return next((m.cause for m in MESSAGES if re.search(m.pattern, line, re.IGNORECASE)), None)
+def _classify(output: str) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the text of each line that matters."""
+    after_bug = False
+    for line in _without_source_code(output):
+        if not _KEYWORD.search(line.lower()) or not (found := _match(line)):
+            continue
+        kind = found[0].kind
+        after_bug |= kind == _BUG
+        if kind == _LIBRARY:
+            kind = _WRAPPER if after_bug else GPU_MEMORY
+        if kind != _HARMLESS:
+            yield kind, found[1]
+
+
+def _without_source_code(output: str) -> Iterator[str]:
+    """Yield the lines, except the frames of Python's tracebacks and the source code below them."""
+    column = None  # where "File" starts, after any prefix such as "[rank0]:"
+    for line in output.splitlines():
+        if frame := _FRAME.search(line):
+            column = frame.start()
+            if len(line) <= _LONGEST_LINE and "\\n" not in line:
+                continue
+            column = None  # a whole traceback on one line, as in a JSON log
+        # Source code is indented further than its frame. An exception never is.
+        if column is None or line[column : column + 2] != "  ":
+            column = None
+            yield line
+
+
+def _match(line: str) -> tuple[Message, str] | None:
+    """Return the first row that matches the line, and the text to show for it."""
+    text = _ADVICE.sub("", _NAME.sub(_hide_path, line))
+    for message, pattern in _compiled():
+        if match := pattern.search(text):
+            start = max(0, match.start() - _CONTEXT)
+            shown = line if len(line) <= _LONGEST_LINE else text[start : start + _LONGEST_LINE]
+            return message, shown
+    return None
+
+
+def _hide_path(name: re.Match[str]) -> str:
+    """Replace a path with a neutral word. Keep the name of a CUDA or C++ source file."""
+    if not _PATH.search(name[0]):
+        return name[0]
+    source = _GPU_SOURCE_FILE.search(name[0])
+    return source[1] if source else "path." if name[0].endswith(".") else "path"
 
 
 @functools.cache
-def _any_cause_pattern() -> re.Pattern[str]:
-    return re.compile("|".join(m.pattern for m in MESSAGES if m.cause), re.IGNORECASE)
+def _compiled() -> list[tuple[Message, re.Pattern[str]]]:
+    return [(message, re.compile(message.pattern, re.IGNORECASE)) for message in MESSAGES]
