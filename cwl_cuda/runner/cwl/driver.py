@@ -188,10 +188,19 @@ class WorkflowDriver:
     def wind_up(self) -> None:
         """Let a failed workflow give what outputs it has, and run nothing more."""
         self._deliver_failures()
-        with self._provenance.lock:
-            for job in self._jobs:
-                if job is None:
-                    break
+        while True:
+            with self._provenance.lock:
+                for job in self._jobs:
+                    if job is None:
+                        break
+                    if isinstance(job, ExpressionJob) and job.output_callback:
+                        self._stopped.append((job.output_callback, {}, "permanentFail"))
+            # A scatter delivers its finished elements only once all the others have ended too.
+            new, self._new = self._new, []
+            for call in new:
+                self.end_call(call, None, "permanentFail", "stopped")
+            if not self._deliver_failures():
+                return
 
     def _run_here(self, job: Any) -> None:
         if isinstance(job, ExpressionJob) and (callback := job.output_callback):

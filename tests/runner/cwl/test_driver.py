@@ -19,7 +19,7 @@ def due_after_a_pass(monkeypatch, wall, cpu):
     outline = MagicMock(process=Mock(job=jobs), context=RuntimeContext())
     workflow = driver.WorkflowDriver(outline, {}, None, parallel=False, on_failure=None)
     workflow.advance()
-    workflow.end_call(Mock(), {}, "success", None)
+    workflow.end_call(MagicMock(), {}, "success", None)
     clock.wall += 1
     return workflow.is_due(urgent=False)
 

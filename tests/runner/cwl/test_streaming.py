@@ -83,7 +83,8 @@ def test_scatters_inside_a_scatter_stream_too(cli):
 def test_the_barrier_stays(cli, monkeypatch, why):
     needs = {"InplaceUpdateRequirement": {"inplaceUpdate": True}} if why == "in place" else {}
     if why == "unknown cwltool":
-        monkeypatch.setattr(streaming, "_plain_scatter", lambda *args: None)
+        plain = streaming._plain_scatter
+        monkeypatch.setattr(streaming, "_plain_scatter", lambda *renamed: plain(*renamed))
     path = document(chain(tool("[ $1 != 0 ] || sleep 1; printf %s $1", needs), [0, 1]))
     result = cli(*PARALLEL, *["--no-stream"] * (why == "option"), path)
     assert (
@@ -125,6 +126,21 @@ def test_unequal_lengths_are_refused_before_any_element_of_the_consumer(cli, jou
     b["in"]["m"] = {"default": [1, 2, 3]}
     result = cli(*PARALLEL, document(workflow(a=step(ECHO, over=[0, 1]), b=b)))
     assert result.refused("Length of input arrays must be equal") and not journal.started
+
+
+def test_after_a_failure_in_a_later_scatter_the_finished_outputs_are_delivered(cli):
+    slow = tool("[ $1 != 0 ] || sleep 1; printf %s $1")
+    process = workflow(a=step(slow, over=[0, 1]), b=over("a/out", tool("exit 1")), c=over("b/out"))
+    result = cli(*PARALLEL, document(process))
+    assert result.code == 1 and result.partial["a"] == ["0", "1"]
+
+
+def test_unequal_lengths_spare_the_other_steps_under_on_error_continue(cli):
+    both = over("a/out", scatter=["n", "m"], scatterMethod="dotproduct")
+    both["in"]["m"] = {"default": [1, 2, 3]}
+    path = document(workflow(a=step(ECHO, over=[0, 1]), b=both, z=over("a/out")))
+    result = cli(*PARALLEL, "--on-error", "continue", path)
+    assert result.refused("must be equal") and result.partial["z"] == ["0", "1"]
 
 
 def test_an_empty_scatter_hangs_no_consumer(cli):

@@ -62,26 +62,26 @@ def test_the_log_ends_with_the_failed_steps_under_quiet_too(cli):
     steps, summary = reported(), result.err.partition("2 steps failed.")[2]
     sample = Path("s 1.fa").absolute()
     assert summary, result.err
-    assert steps["fold_3"]["inputs"] == {"sample": str(sample), "n": 3}
+    assert steps["fold_1_3"]["inputs"] == {"sample": str(sample), "n": 3}
     for words in (
         "gpu-memory: 1 step ran out of GPU memory",
-        f"fold_2 (sample={sample}, n=2): exit code 1; attempt 2",
+        f"fold_1_2 (sample={sample}, n=2): exit code 1; attempt 2",
         "GPU 1 (GPU-b, 81920 MiB)",
         "| CUDA out of memory",
         "What to do: No card is enough",
         "other: 1 step",
         "exit code 7",
         "| no such chain",
-        steps["fold_3"]["log"],
+        steps["fold_1_3"]["log"],
         "1 step had finished",
         "--cachedir",
     ):
         assert words in summary, result.err
-    log = Path(steps["fold_3"]["log"])
+    log = Path(steps["fold_1_3"]["log"])
     assert log.read_text() == "no such chain\n" and log.parents[2] == RECORDS.absolute()
     assert log.stat().st_mode & 0o077 == log.parent.stat().st_mode & 0o077 == 0
     shown = cli("report", "run.json", "--html", "run.html").out
-    assert shown.startswith("2 steps failed.") and "fold_2 (attempt 1)" in shown
+    assert shown.startswith("2 steps failed.") and "fold_1_2 (attempt 1)" in shown
     page = Path("run.html").read_text()
     assert page.index("no such chain") < page.index("<svg") and page.count("<title>Step:") == 4
 

@@ -54,6 +54,9 @@ def internals_are_known() -> bool:
             used >= {"dotproduct_scatter", "object_from_state", "postScatterEval", "state"}
             and "made_progress" in WorkflowJob.job.__code__.co_names
             and WorkflowStateItem._fields == ("parameter", "value", "success")
+            and takes(
+                WorkflowJob.try_make_job, "self", "step", "final_output_callback", "runtimeContext"
+            )
             and takes(ReceiveScatterOutput, "output_callback", "dest", "total")
             and takes(
                 ReceiveScatterOutput.receive_scatter_output,
@@ -106,7 +109,9 @@ class _StreamingJob(WorkflowJob):
     sources: Mapping[str, Collection[str]]
     slots: dict[str, _Slots]
 
-    def try_make_job(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+    def try_make_job(
+        self, step: Any, final_output_callback: Any, runtimeContext: RuntimeContext
+    ) -> Any:
         """Lend the slots for as long as cwltool takes to gather the step's inputs."""
         setattr(step, _OWNER, self)
         ports = {port["id"]: port for each in self.steps for port in each.tool["outputs"]}
@@ -115,11 +120,18 @@ class _StreamingJob(WorkflowJob):
             for source in self.sources.get(step.id, ())
             if source in self.slots and self.state[source] is None
         }
-        jobs = iter(super().try_make_job(step, *args, **kwargs))
+        jobs = iter(super().try_make_job(step, final_output_callback, runtimeContext))
         self.state.update(lent)
         try:
             first = next(jobs)
         except StopIteration:
+            return
+        except WorkflowException as error:  # cwltool would give up on the steps that still run
+            logger.error("[%s] Cannot make job: %s", step.name, error)
+            step.submitted, outputs = True, step.tool["outputs"]
+            fail = functools.partial(self.receive_output, step, outputs, final_output_callback)
+            nulls = dict.fromkeys(port["id"] for port in outputs)
+            receiver_of(runtimeContext).hold_failure(fail, nulls, _FAILED)
             return
         finally:
             self.state.update({key: None for key, item in lent.items() if self.state[key] is item})
