@@ -118,6 +118,12 @@ def roots(pids: set[int]) -> set[int]:
     return {pid for pid in pids if (stat := _stat(pid)) and stat.parent not in pids}
 
 
+@functools.cache
+def boot_id() -> str | None:
+    """Return the id that Linux has given to this boot."""
+    return _read("sys/kernel/random/boot_id").decode().strip() or None
+
+
 def are_hidden() -> bool:
     """Tell whether the host has processes that cannot be seen from here, as from a container."""
     try:

@@ -39,6 +39,8 @@ class Record:
     trace: Trace = field(default_factory=Trace)
     drained: bool = False  # it belongs to no step, and keeps the GPU out of use
     reason: str | None = None
+    boot: str | None = None  # the id of the boot in which it was made
+    stalled: float | None = None  # since when its step has done nothing, if for long
     # Fields of a wait.
     priority: int = 0
     blocked: bool = False  # outside processes block it, so reserving GPUs would not help
@@ -103,6 +105,8 @@ def decode(data: bytes, token: str, gpus: frozenset[int], uid: int, modified: fl
         capped=take("capped", bool, False),
         drained=token.startswith(DRAIN) and take("drained", bool, False),
         reason=take("reason", str),
+        boot=take("boot", str),
+        stalled=take("stalled", float),
         pid=take("pid", int),
         step=take("step", str),
         share=take("share", bool, False),

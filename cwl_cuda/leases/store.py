@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from cwl_cuda.base.log import Once
-from cwl_cuda.base.processes import Trace, is_alive
+from cwl_cuda.base.processes import Trace, boot_id, is_alive
 from cwl_cuda.hardware.machine import Machine
 from cwl_cuda.hardware.masks import keep_only
 from cwl_cuda.leases import records
@@ -94,7 +94,7 @@ class Store:
         """Make a "lease", a "wait" or an "aside". The folders must be locked."""
         token = records.DRAIN + secrets.token_hex(3) if content.get("drained") else _new_token()
         names = [f"{self.realm}.{token}.{self._keys[index]}.{kind}" for index in gpus]
-        content = {"version": records.VERSION, "pid": os.getpid(), **content}
+        content = {"version": records.VERSION, "pid": os.getpid(), "boot": boot_id(), **content}
         return Handle(self.folders.own, self.realm, token, names, content)
 
     def read(
@@ -197,17 +197,22 @@ class Store:
 
     def _is_live_without_lock(self, lease: Record, lease_id: str) -> bool:
         if lease.drained:
-            return lease.since > psutil.boot_time()
+            return _is_of_this_boot(lease)
         if not any(map(is_alive, self._leftover_pids.get(lease_id, ()))):
             trace = replace(lease.trace, marker=f"{LEASE_VARIABLE}={lease_id}")
-            self._leftover_pids[lease_id] = (
-                trace.members() if lease.since > psutil.boot_time() else set()
-            )
+            self._leftover_pids[lease_id] = trace.members() if _is_of_this_boot(lease) else set()
         return bool(self._leftover_pids[lease_id])
 
     def close(self) -> None:
         """Close the folders."""
         self.folders.close()
+
+
+def _is_of_this_boot(lease: Record) -> bool:
+    """Compare boot ids. Times are used only without one, since they move when the clock is set."""
+    if lease.boot and boot_id():
+        return lease.boot == boot_id()
+    return lease.since > psutil.boot_time()
 
 
 def _is_awake(folder: StateFolder, wait: str) -> bool:
