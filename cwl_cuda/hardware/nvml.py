@@ -24,7 +24,7 @@ _REMEDIES = {
 _GONE = (15, 16)  # GPU_IS_LOST, RESET_REQUIRED
 _UNCORRECTED, _VOLATILE = 1, 0
 _RECOVERY_ACTION = 230  # a field's id
-_RECOVERIES = {1: "a reset", 2: "a reboot of its host", 4: "a reset"}
+_RECOVERIES = dict.fromkeys((1, 4, 6), "a reset") | dict.fromkeys((2, 7), "a reboot of its host")
 _EXCLUSIVE, _PROHIBITED = (1, 3), 2  # compute modes
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cwl_cuda.base.cpulist import format_cpus
 from cwl_cuda.hardware.masks import VISIBLE
 
+APPTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 ICD_PATH = "/etc/OpenCL/vendors/nvidia.icd"
 
 
@@ -29,6 +31,20 @@ class Command:
     shm_size: str | None = None  # from cwltool:ShmSize
     tmpdir: str | None = None  # the TMPDIR of this step alone
     script_dir: str | None = None  # where a dependency resolver's wrapper expects job.json
+
+    def with_env(self, variables: Mapping[str, str]) -> Command:
+        """Return the command with more variables for the tool, in its container if it has one."""
+        if self.engine not in ("none", "apptainer"):
+            return self.with_engine_args([f"--env={k}={v}" for k, v in variables.items()])
+        prefixes = APPTAINER_PREFIXES if self.engine == "apptainer" else ("",)
+        added = {prefix + name: value for name, value in variables.items() for prefix in prefixes}
+        return replace(self, env={**self.env, **added})
+
+    def sets(self, name: str) -> bool:
+        """Tell whether the tool is given this variable."""
+        prefixes = {"none": ("",), "apptainer": APPTAINER_PREFIXES}.get(self.engine, ())
+        flag = re.compile(rf"(?:--env=|-e)?{name}(?:=|$)")
+        return any(p + name in self.env for p in prefixes) or any(map(flag.match, self.engine_argv))
 
     def with_engine_args(self, words: Sequence[str]) -> Command:
         """Return the command with these arguments before its image, if it has one."""

@@ -295,8 +295,15 @@ def test_a_remote_docker_runs_unpinned_and_says_so_once(spawn, engine, monkeypat
 )
 def test_what_an_engines_info_says_of_pinning(monkeypatch, name, info, words):
     monkeypatch.setenv("DOCKER_HOST", "unix:///unused")
+    monkeypatch.setattr(engine_facts, "USER_CONTROLLERS", write("controllers", "cpuset cpu\n"))
     reason = engine_facts.why_cannot_pin(name, info)
     assert words in reason if words else reason is None
+
+
+def test_rootless_podman_pins_only_if_its_containers_get_the_controller(monkeypatch):
+    monkeypatch.setattr(engine_facts, "USER_CONTROLLERS", write("controllers", "memory pids\n"))
+    info = {"host": {"security": {"rootless": True}, "cgroupControllers": ["cpuset"]}}
+    assert "rootless Podman" in engine_facts.why_cannot_pin("podman", info)
 
 
 def test_podman_names_gpus_by_index_where_the_specification_does(cli, engine, monkeypatch):

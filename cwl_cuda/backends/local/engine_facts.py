@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.hardware.hosts import is_jetson, is_wsl
 
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+USER_CONTROLLERS = "/sys/fs/cgroup/user.slice/user-{0}.slice/user@{0}.service/cgroup.controllers"
 _DELEGATE = "Have systemd delegate it (Delegate=cpuset for user@.service, on cgroup v2)."
 
 
@@ -102,13 +104,23 @@ def why_cannot_pin(engine: str, info: dict[str, Any]) -> str | None:
     if host.get("serviceIsRemote"):
         return "Podman is remote, where this host's CPUs mean nothing. Run on its host itself."
     if (host.get("security") or {}).get("rootless") and (
-        host.get("cgroupVersion") == "v1" or "cpuset" not in (host.get("cgroupControllers") or ())
+        host.get("cgroupVersion") == "v1"
+        or "cpuset" not in (host.get("cgroupControllers") or ())
+        or not _is_cpuset_delegated()
     ):
         return f"rootless Podman has no cpuset controller. {_DELEGATE}"
     if info.get("CPUSet") is False:
         rootless = "name=rootless" in (info.get("SecurityOptions") or ())
         return f"{'rootless ' * rootless}Docker has no cpuset controller. {_DELEGATE}"
     return None
+
+
+def _is_cpuset_delegated() -> bool:
+    """Podman reports its caller's controllers. A container gets those of the user's service."""
+    try:
+        return "cpuset" in Path(USER_CONTROLLERS.format(os.geteuid())).read_text().split()
+    except OSError:
+        return False
 
 
 def _remote_docker() -> str | None:
