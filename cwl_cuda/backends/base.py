@@ -89,6 +89,7 @@ class Step:
     shares_on_estimate: bool = False
     avoid_gpus: frozenset[GpuRecord] = frozenset()  # it failed there; avoided if others fit
     avoid_hosts: frozenset[str] = frozenset()
+    by_index: bool = False  # its tool has failed on UUIDs, so it is given indices
     cancelled: bool = False  # set while `run` lasts, to end this one step as a stop would
     grant: Grant | None = None  # set by `ready`, where the back end knows the GPUs by then
 
@@ -113,6 +114,7 @@ class Outcome:
     faulty: Sequence[str] = ()  # the UUIDs of those of its GPUs that report a fault
     ram_mib: int | None = None  # the RAM that it got, if the cluster decided the amount
     cut_off: Sequence[str] = ()  # files that a leftover process was writing when it was ended
+    other_uuids: Sequence[str] = ()  # GPUs that it was seen on, but was not given
     unasked_gpus: int = 0  # the number of GPUs that it used without requesting any
 
 
@@ -232,6 +234,10 @@ class Backend(abc.ABC):
     def can_avoid(self, step: Step, gpus: Collection[GpuRecord]) -> bool:
         """Tell whether `hold_back` could keep a step like this off all these GPUs."""
         return False
+
+    def avoid_model(self, step: Step, gpus: Collection[GpuRecord]) -> bool:
+        """Move the step's tool off the model of these GPUs. Return False if that is impossible."""
+        return self.can_avoid(step, step.avoid_gpus.union(gpus))
 
     def hold_back(self, gpus: Collection[GpuRecord]) -> None:  # noqa: B027
         """Replace the set of GPUs that steps avoid. A step still gets them if no other GPU fits."""

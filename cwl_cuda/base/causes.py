@@ -2,6 +2,8 @@
 
 GPU_MEMORY = "gpu-memory"
 GPU_FAULT = "gpu-fault"
+GPU_MODEL = "gpu-model"
+STALLED = "stalled"
 HOST_MEMORY = "host-memory"
 CLUSTER = "cluster"
 TEMPORARY = "temporary"
@@ -12,6 +14,8 @@ OTHER = "other"
 PHRASES = {
     GPU_MEMORY: "ran out of GPU memory",
     GPU_FAULT: "met a fault of the GPU",
+    GPU_MODEL: "had no code for that model of GPU",
+    STALLED: "stalled",
     HOST_MEMORY: "ran out of RAM",
     CLUSTER: "lost the node, to a failure or a pre-emption",
     TEMPORARY: "exited with one of the tool's temporaryFailCodes",

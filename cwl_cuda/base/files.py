@@ -89,6 +89,15 @@ def remove_tree(root: str) -> None:
         shutil.rmtree(root, ignore_errors=True)
 
 
+def size_of_folder(folder: str) -> int:
+    """Return the bytes in a folder's files. Links are not followed."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        with contextlib.suppress(OSError):
+            size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
+    return size
+
+
 def user_state() -> str:
     """Return the folder in which the user's runs store their state."""
     return platformdirs.user_state_dir("cwl-cuda")

@@ -88,7 +88,7 @@ class Settings:
         for_step,
         "'GLOB:key=value,...'",
         "Change the steps whose names match: gpus, vram, share, model, cores, ram, time, retries, "
-        "engine-args, sbatch. May be repeated.",
+        "parallel, env, image, engine-args, sbatch. May be repeated.",
     )
     max_gpus: int | None = _option(
         None, values.whole(1), "N", "The most that this run holds at once."
@@ -122,6 +122,15 @@ class Settings:
         values.one_of("known", "any"),
         "known|any",
         "any also repeats a failure of no known cause. Default: known.",
+    )
+    stall_limit: float | None = _option(
+        None,
+        values.at_least(1, values.seconds),
+        "TIME",
+        "End and retry a GPU step that uses no GPU or CPU, and prints nothing, for so long.",
+    )
+    tool_cache: str | None = _option(
+        None, os.path.expanduser, "DIR", "A folder for steps' downloads and compiled kernels."
     )
     engine_args: str | None = _option(
         None,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import platformdirs
@@ -74,7 +74,9 @@ def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> Si
             logger.warning("%s: %s is read only from %s.", node.where, name, SYSTEM_FILE)
         elif name in parsers:
             value = (node.parse_arguments if name in ARGUMENT_KEYS else node.parse)(parsers[name])
-            if name in _PATHS:
+            if name == "tool-cache":  # it need not exist yet
+                value = os.path.join(os.path.dirname(os.path.abspath(path)), value)
+            elif name in _PATHS:
                 beside = os.path.join(os.path.dirname(os.path.abspath(path)), value)
                 value = beside if os.path.exists(beside) else value
             options[name.replace("-", "_")] = value
@@ -98,11 +100,24 @@ def _usual_spelling(key: str) -> str:
 
 
 def _step_change(glob: str, entry: Node) -> StepChange:
-    written = []
+    written: list[tuple[str, str]] = []
     for key in entry.key_nodes():
         name, node = key.parse(check_key), entry.mapping().get(str(key.value))
-        if node:
+        if node and name == "env" and isinstance(node.value, dict | list):
+            written += ((name, line) for line in _variable_lines(node))
+        elif node:
             read = node.parse_arguments if name in ARGUMENT_KEYS else node.parse
             read(KEYS[name])
             written.append((name, read(str)))
     return StepChange(glob, tuple(written))
+
+
+def _variable_lines(node: Node) -> list[str]:
+    """Return NAME=VALUE for each entry of a mapping or a list."""
+    if isinstance(node.value, dict):
+        items = [replace(v, value=f"{k}={v.parse(str)}") for k, v in node.mapping().items()]
+    else:
+        items = node.items()
+    for item in items:
+        item.parse(KEYS["env"])
+    return [item.parse(str) for item in items]

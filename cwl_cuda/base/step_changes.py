@@ -22,6 +22,25 @@ def _gpus(text: str) -> tuple[int, int]:
     return low, high
 
 
+def _variables(text: str) -> dict[str, str]:
+    """Read NAME=VALUE from each line."""
+    variables = {}
+    for line in text.splitlines():
+        name, equals, value = line.partition("=")
+        if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name := name.strip())):
+            raise ValueError(f"{line!r} is not of the form NAME=VALUE.")
+        if re.fullmatch(r"(?:CUDA|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|CWL_CUDA_\w+", name):
+            raise ValueError(f"{name} comes from the step's grant. Change gpus or model instead.")
+        variables[name] = quoted[2] if (quoted := re.fullmatch("(['\"])(.*)\\1", value)) else value
+    return variables
+
+
+def _image(text: str) -> str:
+    if not re.fullmatch(r"[^\s-]\S*", text):
+        raise ValueError(f"{text!r} is not the name of an image.")
+    return text
+
+
 KEYS: dict[str, Callable[[str], Any]] = {
     "gpus": _gpus,
     "vram": values.mebibytes,
@@ -31,6 +50,9 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "ram": values.mebibytes,
     "time": values.whole_seconds,
     "retries": values.whole(),
+    "parallel": values.whole(1),
+    "env": _variables,
+    "image": _image,
     "engine-args": arguments.engine_args,
     "sbatch": arguments.sbatch_options,
 }
@@ -48,10 +70,10 @@ _FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" h
 }
 ARGUMENT_KEYS = ("engine-args", "sbatch")
 _QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
-# A comma ends a value. In engine-args and sbatch, it does so only if one of our keys follows it.
+# A comma ends a value. In engine-args, sbatch and env, one of our keys must follow it for that.
 _ANY_KEY = "|".join(KEYS).replace("-", "[-_]")
 _PAIR = re.compile(
-    rf"\s*(engine[-_]args|sbatch)\s*=(.*?)(?:,(?=\s*(?:(?:{_ANY_KEY})\s*=|$))|$)|([^,]+)(?:,|$)"
+    rf"\s*(engine[-_]args|sbatch|env)\s*=(.*?)(?:,(?=\s*(?:(?:{_ANY_KEY})\s*=|$))|$)|([^,]+)(?:,|$)"
 )
 
 
@@ -104,6 +126,8 @@ def _parse_change(line: str) -> StepChange:
                 raise ValueError(f"it has no value. Write {key}=VALUE.")
             KEYS[key](value.strip())
             _refuse_swallowed_key(value)
+            if key == "env" and (second := re.search(r",\s*([A-Z_]\w*)=", _QUOTED.sub("", value))):
+                raise ValueError(f"write env= before {second[1]} too, or put the value in quotes.")
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
         pairs.append((key, value.strip()))
@@ -127,10 +151,11 @@ def _refuse_swallowed_key(value: str) -> None:
 
 
 def combine(changes: Iterable[StepChange]) -> dict[str, str]:
-    """Return the text of each key. A later change wins, but lists of arguments add up."""
+    """Return the text of each key. A later change wins, but arguments and variables add up."""
     written: dict[str, str] = {}
     for key, text in (pair for change in changes for pair in change.written):
-        written[key] = f"{written[key]} {text}" if key in ARGUMENT_KEYS and key in written else text
+        joint = "\n" if key == "env" else " " if key in ARGUMENT_KEYS else None
+        written[key] = f"{written[key]}{joint}{text}" if joint and key in written else text
     return written
 
 

@@ -100,7 +100,7 @@ def _gpu(
         "index": gpu.index,
         "uuid": gpu.uuid,
         "name": gpu.name,
-        "holders": [_who(lease) for lease in own if not lease.drained],
+        "holders": [_who(lease) | {"stalled": lease.stalled} for lease in own if not lease.drained],
         "drained": drain and {"user": drain.user, "since": drain.since, "reason": drain.reason},
         "outside_processes": None
         if others is None
@@ -115,6 +115,7 @@ def _gpu(
 def _row(gpu: dict[str, Any]) -> list[str]:
     holders = [
         f"{or_dash(h['step'])} of {h['user']} (pid {or_dash(h['pid'])}), {_since(h['since'])}"
+        + (f", stalled {_since(h['stalled'])}" if h["stalled"] else "")
         for h in gpu["holders"]
     ]
     others = [

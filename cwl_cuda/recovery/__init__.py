@@ -3,5 +3,5 @@
 - messages: the errors that programs print when a GPU is full or faulty.
 - diagnosis: finds the cause from the exit code, the output and the back end's report.
 - policy: decides from the cause whether to retry, and with which resources.
-- health: detects a faulty GPU from the steps that fail on it.
+- blame: decides whether a GPU is at fault for the steps that fail on it.
 """

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cwl_cuda.base.causes import HOST_MEMORY, OTHER, PHRASES, TEMPORARY
-from cwl_cuda.recovery.messages import read_cause
+from cwl_cuda.base.causes import GPU_FAULT, HOST_MEMORY, OTHER, PHRASES, TEMPORARY
+from cwl_cuda.recovery.messages import WORTH_ANOTHER_GPU, read_cause
 
 SEARCHED = 64 * 1024  # bytes at the end of each stream: room for a traceback after the message
 KILLED = (-9, 137)  # exit codes after SIGKILL, from a process and from a shell or an engine
@@ -36,6 +36,7 @@ class Diagnosis(NamedTuple):
 
     cause: str
     line: str | None = None
+    is_certain: bool = True  # False for a GPU fault that is only worth another GPU
 
 
 def diagnose(ending: Ending, hint: MemoryRetry | None = None) -> Diagnosis:
@@ -43,7 +44,10 @@ def diagnose(ending: Ending, hint: MemoryRetry | None = None) -> Diagnosis:
     if ending.reported in PHRASES:
         return Diagnosis(ending.reported)
     output = "\n".join(ending.streams)
-    from_output = Diagnosis(*(ending.had_gpus and read_cause(output)) or (OTHER, None))
+    cause, line = (ending.had_gpus and read_cause(output)) or (OTHER, None)
+    if cause == WORTH_ANOTHER_GPU:
+        return Diagnosis(GPU_FAULT, line, is_certain=False)
+    from_output = Diagnosis(cause, line)
     if from_output.cause != OTHER:
         return from_output
     if hint and (match := re.search(hint.pattern, output, re.IGNORECASE | re.MULTILINE)):
@@ -55,13 +59,15 @@ def diagnose(ending: Ending, hint: MemoryRetry | None = None) -> Diagnosis:
 
 
 _NOT_A_NUMBER = re.compile(
-    r"(?:invalid literal for int|NumberFormatException|strconv\.|invalid digit|not a valid integer)"
+    r"(?:invalid literal for int|could not convert string to|NumberFormatException|strconv\."
+    r"|invalid digit|not a valid integer|invalid int value|[Ii]llegal number|invalid device id)"
     r".{0,60}\b(?:GPU|MIG)-"
+    r"|\b(?:GPU|MIG)-\S{1,200}: (?:integer (?:expression )?expected|bad number|invalid number)"
+    r"|what\(\): +sto(?:i|l|ul)$",
+    re.MULTILINE,
 )
 
 
-def advice_for(output: str) -> str | None:
-    """Return advice for a known failure that a retry would not fix, or None."""
-    if _NOT_A_NUMBER.search(output):
-        return "It reads CUDA_VISIBLE_DEVICES as numbers. Add --gpu-ids index."
-    return None
+def reads_mask_as_numbers(output: str) -> bool:
+    """Tell whether a program has failed on the UUIDs in CUDA_VISIBLE_DEVICES."""
+    return bool(_NOT_A_NUMBER.search(output))

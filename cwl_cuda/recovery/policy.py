@@ -38,6 +38,11 @@ class Failure:
     shared: bool = False
     gpu_mib: int | None = None  # the memory of the smallest of its GPUs
     largest_mib: int | None = None  # the memory of the back end's largest GPU
+    gpu_count: int = 0  # how many GPUs it had
+    most_gpus: int = 0  # and how many its range could have
+    rejected_uuids: bool = False  # it read its mask as numbers
+    has_other_model: bool = False  # whether a GPU of another model fits it
+    used_other_gpus: bool = False  # it was seen on a GPU that it was not given
     # It costs no retry, because its GPU is suspect or was shared based on an estimate.
     excused: bool = False
     retries_used: int = 0
@@ -51,6 +56,7 @@ class Plan:
     message: str
     need: Need | None = None
     pause: float = 0
+    is_free: bool = False  # it uses up no retry, because it cannot be repeated for ever
 
 
 def plan_next(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> Plan:
@@ -62,13 +68,22 @@ def plan_next(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> P
         causes.GPU_FAULT,
         causes.OTHER,
     )
-    if not out_of_tries and (failure.excused or failure.retries_used < rules.retries):
+    is_free = (failure.excused or plan.is_free) and rules.retries
+    if not out_of_tries and (is_free or failure.retries_used < rules.retries):
         return plan
     why = rules.why_none or "It has no retry left (--retries)."
-    return Plan(f"{_ADVICE[failure.cause]} {why}")
+    advice = _USE_INDICES if failure.rejected_uuids else _ADVICE[failure.cause]
+    return Plan(f"{advice} {why}")
 
 
+_USE_INDICES = "It reads CUDA_VISIBLE_DEVICES as numbers. Add --gpu-ids index."
+_USE_THE_MASK = (
+    "It was seen on a GPU that it was not given. Make it leave CUDA_VISIBLE_DEVICES as it is, or "
+    "run it in Docker or Podman, which hide the other GPUs."
+)
 _ADVICE = {
+    causes.GPU_MODEL: "Use a build of it for these GPUs, or correct its cudaComputeCapability.",
+    causes.STALLED: "Read its output, or raise --stall-limit.",
     causes.GPU_MEMORY: "Ask for a larger GPU with vramMin, or its own with share: false.",
     causes.GPU_FAULT: "Check the GPU with `nvidia-smi -q` and the kernel's log.",
     causes.HOST_MEMORY: "Raise ramMin.",
@@ -82,6 +97,14 @@ _ADVICE = {
 def _remedy(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> Plan:
     need = failure.need
     match failure.cause:
+        case causes.OTHER if failure.rejected_uuids:
+            return Plan("with indices in CUDA_VISIBLE_DEVICES", need, is_free=True)
+        case causes.GPU_MODEL if failure.has_other_model:
+            return Plan("on another model of GPU", need, is_free=True)
+        case causes.STALLED:
+            return Plan("on another GPU, if one fits", need)
+        case causes.GPU_MEMORY if failure.used_other_gpus:
+            return Plan(_USE_THE_MASK)
         case causes.GPU_MEMORY:
             return _more_gpu_memory(failure, fits)
         case causes.HOST_MEMORY:
@@ -114,10 +137,15 @@ def _more_gpu_memory(failure: Failure, fits: Callable[[Need], bool]) -> Plan:
     alone = replace(need.gpu, share=False, count_min=max(need.gpu.count_min, 1))
     if failure.shared:
         return Plan("with its GPUs to itself", replace(need, gpu=alone))
+    least = max(math.ceil((had or 0) * _LARGER), alone.vram_mib or 0)
+    larger = replace(need, gpu=replace(alone, vram_mib=least))
+    if had and (failure.largest_mib or 0) >= least and fits(larger):
+        return Plan(f"on a GPU with more than {had} MiB", larger)
+    count = min(2 * failure.gpu_count, failure.most_gpus)
+    if count > failure.gpu_count and fits(
+        more := replace(need, gpu=replace(alone, count_min=count))
+    ):
+        return Plan(f"with at least {count} GPUs", more, is_free=True)
     if had is None or failure.largest_mib is None:
         return Plan(f"No card is enough, of those whose size is known. {less}")
-    least = max(math.ceil(had * _LARGER), alone.vram_mib or 0)
-    larger = replace(need, gpu=replace(alone, vram_mib=least))
-    if failure.largest_mib >= least and fits(larger):
-        return Plan(f"on a GPU with more than {had} MiB", larger)
     return Plan(f"No card is enough: it had {had} MiB to itself, and no larger one fits it. {less}")

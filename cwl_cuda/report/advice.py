@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cwl_cuda.base.causes import GPU_MEMORY
 from cwl_cuda.base.log import duration, plural
 from cwl_cuda.report.record import Report, StepRecord
+from cwl_cuda.usage.lookout import other_gpu_warning
 from cwl_cuda.usage.sampler import MIN_SAMPLES
 
 _LIGHT_PERCENT = 40
@@ -28,7 +29,8 @@ def advise(report: Report) -> list[str]:
         _unused(name, steps) or (name not in decided and _shareable(name, steps, report))
         for name, steps in _measured(report).items()
     )
-    return [line for line in found if line]
+    astray = dict.fromkeys(step.tool or step.step for step in report.tries() if step.other_uuids)
+    return [*map(other_gpu_warning, astray), *(line for line in found if line)]
 
 
 def sharing_room(report: Report) -> dict[str, int]:
@@ -46,14 +48,14 @@ def _measured(report: Report) -> dict[str, list[StepRecord]]:
     for step in report.tries():
         # Failed and stopped steps count too, since they may be the ones that use the most memory.
         measured = step.usage and (step.usage.samples >= MIN_SAMPLES or step.status == "success")
-        if step.uuids and (measured or step.cause == GPU_MEMORY):
+        if step.uuids and not step.other_uuids and (measured or step.cause == GPU_MEMORY):
             tools[step.tool or step.step].append(step)
     return tools
 
 
 def never_used_gpu(step: StepRecord) -> bool:
     """Return True if the step was sampled enough times and never used any GPU memory."""
-    usage = step.usage
+    usage = None if step.other_uuids else step.usage
     return bool(usage and usage.samples >= MIN_SAMPLES and usage.peak_memory_mib == 0)
 
 

@@ -48,6 +48,8 @@ class AttemptRecord:
     wait_seconds: Figure | None = None
     run_seconds: Figure | None = None
     usage: Usage | None = None
+    other_uuids: Sequence[str] = ()  # GPUs that it was seen on, but was not given
+    unmet_hint: str | None = None  # why it got less than its hint asks for
     job_id: str | None = None
     exit_code: Count | None = None
     # The remaining fields are set only for a failure.

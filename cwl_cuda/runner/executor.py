@@ -35,6 +35,7 @@ from cwl_cuda.runner.cwl.survey import (
     leaf_processes,
     warn_of_idle_placements,
 )
+from cwl_cuda.runner.cwl.tool_cache import open_tool_cache
 from cwl_cuda.runner.cwl.workspace import open_workspace
 from cwl_cuda.runner.reporting.progress import ProgressDisplay
 from cwl_cuda.runner.reporting.reporter import Reporter
@@ -96,7 +97,7 @@ class GpuExecutor(JobExecutor):
                         links = context.move_outputs == "move"
                         context = with_default_cache(context, sheet.folder)
             workspace = stack.enter_context(open_workspace(context))
-            context, self._folders = workspace.context, workspace.roots
+            context, self._folders = workspace.context, list(workspace.roots)
             if context.validate_only:
                 return SingleJobExecutor().execute(process, job_order, context, logger)
             self._outputs = RunOutputs(expected_outputs(process), workspace, link=links)
@@ -126,6 +127,8 @@ class GpuExecutor(JobExecutor):
         settings, context, sheet = self._settings, runtime_context, self._sheet
         if settings.gpu_report:
             check_writable(settings.gpu_report, "run report")
+        if settings.tool_cache:
+            self._folders.append(open_tool_cache(settings.tool_cache))
         parallel = self._parallel or bool(sheet)
         backend = load_backend(settings, parallel=parallel, max_cores=self._max_cores)
         outline = Outline(process, job_order_object, context, settings, parallel=parallel)

@@ -10,6 +10,7 @@ start. It then writes a lease for each started GPU step, updates the run's wait,
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import time
@@ -17,7 +18,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from cwl_cuda.base.cpulist import format_cpus
-from cwl_cuda.base.log import printable
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import Once, printable
 from cwl_cuda.base.marks import new_mark
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.site import USER_CAP
@@ -58,6 +60,7 @@ class Broker:
         self._user_cap = None if self.nested else settings.max_gpus_per_user
         self.outside = ExternalUse()
         self.leases: dict[QueuedStep[Any], Handle] = {}
+        self._once = Once()
         self._obstacle: str | None = None
         self._wait: Handle | None = None
         self._wait_content: tuple[str, list[int], dict[str, Any]] | None = None
@@ -76,24 +79,33 @@ class Broker:
         )
         return max(_POLL, min(2 * _POLL * ahead, time.time() - since, _SLOWEST_POLL))
 
-    def start(self) -> list[QueuedStep[Any]]:
-        """Return the steps that start now, with their leases taken."""
+    def start(self, most: float = math.inf) -> list[QueuedStep[Any]]:
+        """Return the steps that start now, but no more than `most`, with their leases taken."""
         self._refresh_readings()
         started = []
         try:
             with self._store.folders.locked():
                 self._read_outside()
-                for entry in self._scheduler.start(self.outside):
-                    started.append(entry)
+                for entry in self._scheduler.start(self.outside, most):
                     if entry.gpus:
-                        self.leases[entry] = self._lease(entry)
+                        self._lease_or_requeue(entry)
+                    started.append(entry)
                 self._publish_wait()
-        except FolderBusyError as error:
+        except (OSError, CwlCudaError) as error:
+            if not (isinstance(error, FolderBusyError) or _is_shortage(error)):
+                raise
             self._treat_pool_as_taken(error)
-            started = list(self._scheduler.start(self.outside))
+            started += self._scheduler.start(self.outside, most - len(started))
             if lines := self._gpu_lines():
                 self._set_waiter(min(lines))
         return started
+
+    def _lease_or_requeue(self, entry: QueuedStep[Any]) -> None:
+        try:
+            self.leases[entry] = self._lease(entry)
+        except CwlCudaError:
+            self._scheduler.put_back(entry)
+            raise
 
     def look(self, unless_within: float = 0) -> ExternalUse:
         """Read what others use now. Reuse the last result if it is under `unless_within` s old."""
@@ -103,7 +115,9 @@ class Broker:
         try:
             with self._store.folders.locked():
                 self._read_outside()
-        except FolderBusyError as error:
+        except (OSError, CwlCudaError) as error:
+            if not (isinstance(error, FolderBusyError) or _is_shortage(error)):
+                raise
             self._treat_pool_as_taken(error)
         return self.outside
 
@@ -114,12 +128,9 @@ class Broker:
             self.outsiders.vacated(entry.gpus)
         self._scheduler.release_gpus(entry)
 
-    def release_ended(self) -> list[QueuedStep[Any]]:
-        """Give back the GPUs of the steps whose commands have ended, and return those steps."""
-        ended = [entry for entry, lease in self.leases.items() if lease.closed]
-        for entry in ended:
-            self.release(entry)
-        return ended
+    def ended(self) -> list[QueuedStep[Any]]:
+        """Return the steps whose commands have ended, but whose GPUs are not given back yet."""
+        return [entry for entry, lease in self.leases.items() if lease.closed]
 
     def obstacles(self, line: WaitingLine[Any]) -> Iterator[str]:
         """Describe the other runs and processes that hold or wait for what the line needs."""
@@ -157,7 +168,9 @@ class Broker:
             self.release(entry)
         self._store.close()
 
-    def _treat_pool_as_taken(self, error: FolderBusyError) -> None:
+    def _treat_pool_as_taken(self, error: Exception) -> None:
+        if not isinstance(error, FolderBusyError):
+            self._once.say(f"New GPU steps wait, and running ones go on: {error}", key="shortage")
         self._obstacle = str(error)
         self.outside = ExternalUse(taken=frozenset(self._scheduler.machine.pool))
 
@@ -276,6 +289,12 @@ class Broker:
             "behind": sum(len(other.entries) for other in lines) - 1,
             **_step_fields(entry),
         }
+
+
+def _is_shortage(error: BaseException) -> bool:
+    """Tell whether an error is a lack of disk, memory or descriptors, which may pass."""
+    number = getattr(error.__cause__ or error, "errno", None)
+    return number in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def _step_fields(entry: QueuedStep[Any]) -> dict[str, Any]:

@@ -109,8 +109,16 @@ class Scheduler(Generic[T]):
 
     def add(self, item: T, claim: Claim, rank: Rank | None = None) -> QueuedStep[T]:
         """Queue a step. Its claim must fit the machine when the machine is idle."""
-        entry = QueuedStep(item, claim, rank or Rank(), next(self._clock))
-        key = line_key(claim, entry.rank)
+        return self._push(QueuedStep(item, claim, rank or Rank(), next(self._clock)))
+
+    def put_back(self, entry: QueuedStep[T]) -> None:
+        """Return a step that `start` has yielded, but that cannot start after all, to its place."""
+        self.release(entry)
+        entry.waiting = True
+        self._push(entry)
+
+    def _push(self, entry: QueuedStep[T]) -> QueuedStep[T]:
+        key = line_key(entry.claim, entry.rank)
         if (line := self._lines.get(key)) is None:
             line = self._lines[key] = WaitingLine(key, self.allowance)
         line.push(entry)
@@ -161,13 +169,13 @@ class Scheduler(Generic[T]):
         """Tell whether the budget has the claim's cores and RAM."""
         return claim.cores <= self._cores and claim.ram <= self._ram
 
-    def start(self, outside: ExternalUse) -> Iterator[QueuedStep[T]]:
+    def start(self, outside: ExternalUse, most: float = math.inf) -> Iterator[QueuedStep[T]]:
         """Yield the steps that start now, each with its GPUs and CPUs."""
         view = ExternalUseByGpu(self._machine, outside)
         ahead = list(self._lines.values())
         heapq.heapify(ahead)
         passed: list[WaitingLine[T]] = []
-        while ahead:
+        while ahead and most > 0:
             line = heapq.heappop(ahead)
             kept = {gpu for other in passed if other.keeps_gpus for gpu in other.candidates}
             choice = self._choose(line, kept, view)
@@ -182,6 +190,7 @@ class Scheduler(Generic[T]):
             else:
                 del self._lines[line.key]
             heapq.heapify(ahead)
+            most -= 1
             yield entry
 
     def _count_passes(
@@ -201,7 +210,7 @@ class Scheduler(Generic[T]):
     def obtainable(self, claim: Claim, outside: ExternalUse) -> int | None:
         """Return how many GPUs the claim could have if this run held none; None if too few."""
         view = ExternalUseByGpu(self._machine, outside)
-        return self._largest_count(claim, view.open_to(claim.tenant, self._candidates(claim)))
+        return self._largest_count(claim, view.open_to(claim.tenant, self._candidates(claim, view)))
 
     def check(self) -> None:
         """Raise AssertionError if anything is booked twice, has leaked, or waits out of place."""
@@ -250,7 +259,7 @@ class Scheduler(Generic[T]):
         line.wanted, line.aside, line.capped, line.blocked_externally = 0, False, False, False
         if not claim.count_max:
             return (), frozenset()
-        line.candidates = self._candidates(claim)
+        line.candidates = self._candidates(claim, view)
         tenant = self._tenant(claim)
         reserved, promised = self._reserved_for_other_runs(line.first.since, view)
         reachable = [gpu for gpu in view.open_to(tenant, line.candidates) if gpu not in reserved]
@@ -323,11 +332,16 @@ class Scheduler(Generic[T]):
         count = fair_count(room, (low, claim.count_max), rivals)
         return self._largest_count(claim, free, count) or low
 
-    def _candidates(self, claim: Claim) -> tuple[int, ...]:
-        """Return the claim's candidates, without avoided and held-back GPUs where possible."""
+    def _candidates(self, claim: Claim, view: ExternalUseByGpu) -> tuple[int, ...]:
+        """Return the claim's candidates, without avoided and held-back GPUs where possible.
+
+        It is not possible if the step would then wait for GPUs that are drained or held outside
+        the run, or would get none.
+        """
         for avoided in (claim.avoid | self._held_back, claim.avoid, self._held_back):
-            if avoided and self.can_avoid(claim, avoided):
-                return tuple(gpu for gpu in claim.candidates if gpu not in avoided)
+            others = tuple(gpu for gpu in claim.candidates if gpu not in avoided) if avoided else ()
+            if others and self._largest_count(claim, view.open_to(claim.tenant, others)):
+                return others
         return claim.candidates
 
     def _free_for(self, tenant: Tenant, gpus: Sequence[int], view: ExternalUseByGpu) -> list[int]:

@@ -1,9 +1,9 @@
-"""Noticing steps that use a GPU without having asked for one."""
+"""Noticing steps that use a GPU which they were not given."""
 
 import contextlib
 import shlex
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
@@ -18,26 +18,37 @@ def unasked_gpu_warning(name: str, count: int) -> str:
     """Return the warning, with the option that fixes the problem."""
     return printable(
         f"{name} was seen on {plural(count, 'GPU')} that it did not ask for, where it may collide "
-        f"with other steps. Give it its own with --for-step {shlex.quote(f'{name}:gpus={count}')}."
+        "with other steps. On this host it now gets a lease on one. Elsewhere, give it its own "
+        f"with --for-step {shlex.quote(f'{name}:gpus={count}')}."
+    )
+
+
+def other_gpu_warning(name: str) -> str:
+    """Return the warning for a step that has left the GPUs of its grant."""
+    return printable(
+        f"{name} was seen on a GPU that it was not given, where it may collide with other steps. "
+        "Make it leave CUDA_VISIBLE_DEVICES as it is, or run it in Docker or Podman."
     )
 
 
 class Lookout:
-    """A thread that polls the GPUs' processes while steps without a GPU request are running."""
+    """A thread that polls the GPUs' processes while steps that can reach any GPU are running."""
 
     def __init__(self) -> None:
-        self._watched: dict[Callable[[], set[int]], tuple[str, set[str]]] = {}
+        self._watched: dict[Callable[[], set[int]], tuple[str, set[str], Collection[str]]] = {}
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._once = Once()
 
     @contextlib.contextmanager
-    def watching(self, name: str, members: Callable[[], set[int]]) -> Iterator[set[str]]:
-        """Yield a set that collects the UUIDs of the GPUs that the step's processes use."""
+    def watching(
+        self, name: str, members: Callable[[], set[int]], given: Collection[str] = ()
+    ) -> Iterator[set[str]]:
+        """Yield a set that collects the UUIDs of the GPUs that a step uses, beyond its `given`."""
         seen: set[str] = set()
         with self._lock:
-            self._watched[members] = name, seen
+            self._watched[members] = name, seen, given
             if self._thread is None:
                 self._thread = start_thread("watch for undeclared GPU use", self._look)
         try:
@@ -68,8 +79,13 @@ class Lookout:
                 return
 
     def _attribute(self, processes: set[tuple[str, int]]) -> None:
-        for members, (name, seen) in list(self._watched.items()):
-            pids = members()
-            seen.update(uuid for uuid, pid in processes if pid in pids)
+        for members, (name, seen, given) in list(self._watched.items()):
+            # A MIG instance's processes are listed under its whole GPU.
+            if any(uuid.startswith("MIG-") for uuid in given):
+                continue
+            others = {(uuid, pid) for uuid, pid in processes if uuid not in given}
+            pids = members() if others else set()
+            seen.update(uuid for uuid, pid in others if pid in pids)
             if seen:
-                self._once.say(unasked_gpu_warning(name, len(seen)), name)
+                warning = other_gpu_warning(name) if given else unasked_gpu_warning(name, len(seen))
+                self._once.say(warning, name)

@@ -52,6 +52,8 @@ class Meter:
         self._alone = alone
         self.uuids = uuids
         self.joules_at_start: float | None = None
+        self.busy_samples = 0  # in which one of its GPUs was working, for anyone
+        self.measures_load = False  # whether the last sample had the load of all its GPUs
         self._trace = trace
         self._ours: dict[int, bool] = {}
         self._samples = 0
@@ -59,9 +61,18 @@ class Meter:
         self._peak: dict[str, int] = {}
         self._load: dict[str, tuple[float, int]] = {}
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the samples show that the step has not used its GPUs at all."""
+        is_known = self._samples >= MIN_SAMPLES and self._accounted
+        return is_known and not (any(self._ours.values()) or self._peak.get("process"))
+
     def add(self, readings: Mapping[str, Reading]) -> None:
         """Take in one sample."""
         own = {uuid: readings[uuid] for uuid in self.uuids if uuid in readings}
+        loads = [reading.utilization for reading in own.values()]
+        self.measures_load = len(own) == len(self.uuids) and None not in loads
+        self.busy_samples += any(loads)
         if len(own) < len(self.uuids):
             return
         self._samples += 1

@@ -107,6 +107,8 @@ def test_processes_are_hidden_from_a_container(spawn, nvml):
         ({"compute_mode": 2}, "PROHIBITED"),
         ({"recovery_action": 1}, "needs a reset"),
         ({"recovery_action": 2}, "needs a reboot"),
+        ({"recovery_action": 6}, "needs a reset"),
+        ({"recovery_action": 7}, "needs a reboot"),
         ({"dead": 999}, "Unknown Error"),
         ({"dead": 8}, "Insufficient"),
         ({"lost": True}, "GPU is lost"),
@@ -293,8 +295,7 @@ def test_behind_a_device_cgroup_a_gpu_knows_its_index_on_the_host(nvml, monkeypa
     assert cwl_cuda.discover().gpus[0].host_index == 3
 
 
-@pytest.mark.parametrize("options", [(), ("--gpu-ids", "index")])
-def test_a_tool_that_reads_the_mask_as_numbers_is_told_the_option(cli, options):
+def test_a_tool_that_reads_the_mask_as_numbers_and_is_not_retried_is_told_the_option(cli):
     script = "python3 -c 'import os; int(os.environ[\"CUDA_VISIBLE_DEVICES\"])'"
-    result = cli("--simulate", machine(), *options, document(tool(script, gpus())))
-    assert (result.code, "Add --gpu-ids index" in result.err) == (not options, not options)
+    result = cli("--simulate", machine(), "--retries", 0, document(tool(script, gpus())))
+    assert result.code == 1 and "Add --gpu-ids index" in result.err

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import psutil
 
 from cwl_cuda.backends.base import Fit, Step, within_caps
 from cwl_cuda.backends.local.bindings import indices_of
+from cwl_cuda.backends.local.neighbours import spare_gpus_mask
 from cwl_cuda.backends.local.sharing import SIMULATED
+from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger, plural
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.values import MIB
@@ -24,7 +27,8 @@ from cwl_cuda.hardware.masks import keep_only
 from cwl_cuda.hardware.monitor import Monitor
 from cwl_cuda.hardware.nvml import Nvml
 from cwl_cuda.hardware.sysfs import allowed_cpus
-from cwl_cuda.leases.store import LEASE_VARIABLE
+from cwl_cuda.leases.records import Record
+from cwl_cuda.leases.store import LEASE_VARIABLE, Store
 from cwl_cuda.placement.choose import is_bounded, lacks_links, load_policy
 from cwl_cuda.placement.eligibility import assess, unchecked
 from cwl_cuda.placement.place import BLIND
@@ -36,11 +40,12 @@ from cwl_cuda.scheduling.lines import QueuedStep, WaitingLine, line_key
 from cwl_cuda.scheduling.scheduler import Scheduler
 from cwl_cuda.usage.cuda import require_own_memory
 
+_FRESH = 0.05  # seconds for which a look at the leases will do
 _LOG_WAIT_AFTER = 0.2  # a wait is logged after this many seconds
 
 
 class Admission:
-    """One run's queue. It looks at the hardware when the first step asks for a GPU."""
+    """One run's queue. It looks at the hardware when the first step needs that."""
 
     def __init__(self, settings: Settings, parallel: bool, max_cores: int) -> None:
         self.monitor: Monitor | None = None
@@ -59,6 +64,8 @@ class Admission:
         # A serial run is one with a budget of one step.
         limits = (self._budget.cores, self._budget.ram) if self._budget else (1, 0)
         self.scheduler: Scheduler[Step] = Scheduler(machine, *limits, settings.max_gpus)
+        self._machine_error: CwlCudaError | None = None  # it matters only to steps that ask
+        self._ruled_out: dict[str | None, frozenset[int]] = {}  # the GPUs, by tool
         self._claims: dict[Need, tuple[Fit, Claim]] = {}
         self._held_since: dict[WaitingLine[Step], float] = {}
         self._announced: set[WaitingLine[Step]] = set()
@@ -82,6 +89,8 @@ class Admission:
     def add(self, step: Step) -> None:
         """Queue a step."""
         claim = self.assess(step.need)[1]
+        if (bad := self._ruled_out.get(step.tool)) and self.scheduler.can_avoid(claim, bad):
+            claim = replace(claim, candidates=tuple(g for g in claim.candidates if g not in bad))
         if step.avoid_gpus:
             claim = replace(claim, avoid=indices_of(step.avoid_gpus))
         if self._measures and claim.count_max == 1 and step.need.gpu and not claim.tenant.share:
@@ -91,13 +100,46 @@ class Admission:
                 claim = replace(claim, tool=step.tool)
         self.scheduler.add(step, claim, step.rank)
 
-    def start(self) -> tuple[list[QueuedStep[Step]], list[Step]]:
-        """Return the steps that start now, and those that have been refused."""
+    def rule_out_model(self, step: Step, gpus: Collection[int]) -> bool:
+        """Keep a tool's steps off the models of these GPUs. Return False if no other model fits."""
+        models = {self._model(gpu) for gpu in gpus}
+        like = {gpu for gpu in self.machine.pool if self._model(gpu) in models}
+        ruled_out = self._ruled_out.get(step.tool, frozenset()) | like
+        if not self.scheduler.can_avoid(self.assess(step.need)[1], ruled_out):
+            return False
+        if ruled_out != self._ruled_out.get(step.tool):
+            self._ruled_out[step.tool] = ruled_out
+            lines = [ln for ln in self.scheduler.lines if ln.claim.count_max]
+            for entry in self.scheduler.withdraw(lines):
+                self.add(entry.item)
+        return True
+
+    def _model(self, gpu: int) -> object:
+        return self.machine.gpus[gpu].compute_capability, self.machine.gpus[gpu].name
+
+    def spare_gpus_mask(self) -> dict[str, str]:
+        """Return the variables that keep a step without a request off leased and drained GPUs."""
+        try:
+            if not self._opened:
+                self._open_machine()
+            if not self.machine.gpus:
+                return {}
+            leases = self.broker.look(_FRESH).leases if self.broker else _leases_on(self.machine)
+        except (OSError, CwlCudaError) as error:  # such a step must still run
+            logger.debug("The leases cannot be read: %s", error)
+            return {}
+        leased = {gpu for gpu in self.machine.pool if self.scheduler.holders(gpu)}
+        leased.update(gpu for lease in leases for gpu in lease.gpus)
+        drained = {gpu for lease in leases if lease.drained for gpu in lease.gpus}
+        return spare_gpus_mask(self.machine, leased, drained)
+
+    def start(self, most: float) -> tuple[list[QueuedStep[Step]], list[Step]]:
+        """Return the steps that start now, up to `most`, and those that have been refused."""
         if not self.broker or not any(line.claim.count_max for line in self.scheduler.lines):
             if self.broker:
                 self.broker.withdraw()
-            return list(self.scheduler.start(ExternalUse())), []
-        started = self.broker.start()
+            return list(self.scheduler.start(ExternalUse(), most)), []
+        started = self.broker.start(most)
         if self._held_since:
             moved = {line_key(entry.claim, entry.rank) for entry in started}
             self._held_since = {ln: t for ln, t in self._held_since.items() if ln.key not in moved}
@@ -112,10 +154,18 @@ class Admission:
         busy = outside.taken.union(*(lease.gpus for lease in outside.leases))
         return {gpu for gpu in self.machine.pool if not self.scheduler.holders(gpu)} - busy
 
+    def _open_machine(self) -> None:
+        self._opened = True
+        try:
+            self.scheduler.use_machine(open_machine(self._settings, self._open_nvml))
+        except CwlCudaError as error:
+            self._machine_error = error
+
     def _open(self) -> None:
         if not self._opened:
-            self._opened = True
-            self.scheduler.use_machine(open_machine(self._settings, self._open_nvml))
+            self._open_machine()
+        if self._machine_error:
+            raise self._machine_error
         if self.machine.pool and not self.broker:
             self.monitor = Monitor(self.machine.simulated, self._open_nvml)
             self.broker = Broker(self.scheduler, self.machine, self.monitor, self._settings)
@@ -291,6 +341,11 @@ class Admission:
                     f"[job {step.name}] falls back to the GPUs that are free: {cause}", line
                 )
                 self.scheduler.add(step, replace(entry.claim, count_min=0), entry.rank)
+
+
+def _leases_on(machine: Machine) -> list[Record]:
+    with contextlib.closing(Store(machine, create=False)) as store, store.folders.locked():
+        return store.read()[0]
 
 
 def _budget_of(simulated: Machine | None, max_cores: int, steps_per_gpu: int) -> Budget:

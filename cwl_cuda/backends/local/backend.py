@@ -16,14 +16,18 @@ from cwl_cuda.backends.local.admission import Admission
 from cwl_cuda.backends.local.bindings import Binder, describe_binding, indices_of, record_of
 from cwl_cuda.backends.local.lease_history import LeaseHistory
 from cwl_cuda.backends.local.limits import find_limit
+from cwl_cuda.backends.local.neighbours import Ports
 from cwl_cuda.backends.local.process import StepProcess
 from cwl_cuda.backends.local.sharing import AutoSharing
+from cwl_cuda.backends.local.watchdog import Watchdog
 from cwl_cuda.base.causes import GPU_FAULT
 from cwl_cuda.base.cpulist import format_cpus
+from cwl_cuda.base.descriptors import room_for_steps
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.values import MIB
+from cwl_cuda.hardware.masks import VISIBLE
 from cwl_cuda.launch import engines, oci
 from cwl_cuda.launch.command import Binding, Command, Launch
 from cwl_cuda.leases.handle import Handle
@@ -55,6 +59,8 @@ class LocalBackend(Backend):
         self._binder = Binder(settings, self.stop)
         self._sharing = AutoSharing(self._admission.scheduler)
         self._entries: dict[Step, tuple[QueuedStep[Step], Handle | None]] = {}
+        self._masks: dict[Step, dict[str, str]] = {}  # for the steps without a GPU request
+        self._ports = Ports()
         self._not_run: set[Step] = set()
         self._unmeasured: dict[Step, Outcome] = {}  # finished steps not yet given to `_sharing`
         self._sampler: Sampler | None = None
@@ -90,12 +96,18 @@ class LocalBackend(Backend):
     def ready(self) -> list[Step]:
         """Return the steps that can start now, and those that have been refused."""
         self._free_gpus()
-        started, refused = self._admission.start()
+        started, refused = self._admission.start(
+            room_for_steps(len(self._entries), len(self._not_run))
+        )
         broker, monitor = self._admission.broker, self._admission.monitor
         if monitor and not self._sampler and not self._admission.machine.simulated:
             self._sampler = Sampler(monitor)
         if broker and not self._history:
             self._history = LeaseHistory(broker.realm, broker.nested)
+        unasked = [entry.item for entry in started if not entry.item.need.gpu]
+        self._masks.update(
+            dict.fromkeys(unasked, self._admission.spare_gpus_mask() if unasked else {})
+        )
         for entry in started:
             entry.item.gpu_count = len(entry.gpus)
             entry.item.shares_on_estimate = bool(entry.claim.tool) and entry.tenant.slots > 1
@@ -112,10 +124,13 @@ class LocalBackend(Backend):
         """Release the GPUs of steps that are only collecting their outputs.
 
         Their usage is recorded now, because it decides how many of the next steps share those GPUs.
+        A failed step keeps its GPUs until the run has decided whether anything else may start.
         """
-        for entry in self._admission.broker.release_ended() if self._admission.broker else ():
+        broker = self._admission.broker
+        for entry in broker.ended() if broker else ():
             outcome = self._unmeasured.get(entry.item)
-            if outcome and not (outcome.exit_code or outcome.failure):
+            if broker and outcome and not (outcome.exit_code or outcome.failure):
+                broker.release(entry)
                 self._measure(entry.item, self._unmeasured.pop(entry.item), None)
 
     def _make_grant(self, entry: QueuedStep[Step]) -> Grant:
@@ -138,7 +153,8 @@ class LocalBackend(Backend):
         if self.stop.is_set():
             return Outcome(failure=STOPPED, stopped=True)
         if lease and step.need.gpu and step.grant:
-            outcome = self._run_on_gpus(entry, step.need.gpu, step.grant, command, lease)
+            with self._ports.for_gpu_step(command) as command:
+                outcome = self._run_on_gpus(entry, step.need.gpu, step.grant, command, lease)
             if self._history:
                 self._history.note_end(
                     step, outcome, bool(outcome.exit_code and not outcome.stopped)
@@ -148,6 +164,9 @@ class LocalBackend(Backend):
             logger.info("[job %s] got 0 GPUs", step.name)
         hidden = step.need.gpu or self.settings.isolate_gpus
         binding = Binding(fence=fence) if hidden else self._outer_binding(command)
+        inherited = command.env.get(VISIBLE) in (None, os.environ.get(VISIBLE))
+        if not binding and command.engine == "none" and inherited:
+            command = command.with_env(self._masks.get(step, {}))
         how = (
             engines.launch(command, binding) if binding else Launch(engine_flags=oci.cpuset(fence))
         )
@@ -188,7 +207,9 @@ class LocalBackend(Backend):
         lease: Handle,
     ) -> Outcome:
         step, indices, machine = entry.item, entry.gpus, self._admission.machine
-        binding = self._binder.bind(machine, request, command, indices, entry.cpus, lease.id)
+        binding = self._binder.bind(
+            machine, request, command, indices, entry.cpus, lease.id, by_index=step.by_index
+        )
         how = engines.launch(command, binding)
         added = [arg for arg in (*how.wrapper, *how.engine_flags) if not arg.startswith("--env=")]
         logger.info(
@@ -205,9 +226,19 @@ class LocalBackend(Backend):
             monitor.begin_counting_errors(binding.own)
         if self._sampler:
             self._sampler.begin(meter)
+        watchdog = Watchdog(step, meter, lease, self.settings.stall_limit, self._once)
+        others: set[str] = set()
         try:
-            beat = functools.partial(self._history.keep_alive, step) if self._history else None
-            outcome = process.run(step, self.stop, self._grace, beat)
+            with contextlib.ExitStack() as stack:
+                if monitor and monitor.available and command.engine not in engines.DETACHED:
+                    watching = self._lookout.watching(
+                        step.tool or step.name, process.members, binding.uuids
+                    )
+                    others = stack.enter_context(watching)
+                beat = functools.partial(self._history.keep_alive, step) if self._history else None
+                outcome = process.run(
+                    step, self.stop, self._grace, beat, None if self._attached else watchdog
+                )
         finally:
             if self._sampler:
                 usage = self._sampler.end(meter)
@@ -227,6 +258,7 @@ class LocalBackend(Backend):
             ended=ended,
             host=self._host,
             gpus=grant.gpus,
+            other_uuids=sorted(others),
             cpus=format_cpus(binding.cpus) or None,
             shared=entry.peak_tenants > 1 if step.shares_on_estimate else grant.shared,
             usage=usage and replace(usage, gpu_seconds=gpu_seconds),
@@ -266,6 +298,7 @@ class LocalBackend(Backend):
     def release(self, step: Step) -> None:
         """Take back the step's GPUs, cores and RAM."""
         self._not_run.discard(step)
+        self._masks.pop(step, None)
         self._unmeasured.pop(step, None)
         if self._history:
             self._history.finish(step)
@@ -285,6 +318,10 @@ class LocalBackend(Backend):
         """Tell whether other GPUs of the pool fit the step."""
         claim = self._admission.assess(step.need)[1]
         return self._admission.scheduler.can_avoid(claim, indices_of(gpus))
+
+    def avoid_model(self, step: Step, gpus: Collection[GpuRecord]) -> bool:
+        """Keep all the steps of this one's tool off the model of these GPUs."""
+        return self._admission.rule_out_model(step, indices_of(gpus))
 
     def hold_back(self, gpus: Collection[GpuRecord]) -> None:
         """Keep this run's steps off these GPUs."""

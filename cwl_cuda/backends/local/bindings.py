@@ -59,6 +59,8 @@ class Binder:
         indices: tuple[int, ...],
         cpus: frozenset[int],
         lease_id: str,
+        *,
+        by_index: bool = False,
     ) -> Binding:
         """Return the binding to these GPUs and CPUs."""
         peers = _peers(machine, indices) if request.peers == "visible" else ()
@@ -85,7 +87,7 @@ class Binder:
         numbering = machine.reachable or range(len(machine.gpus))
         facts = EngineFacts(engine="none") if machine.simulated else self.facts(command.engine)
         # CUDA knows no index for a MIG instance, and does not take a Jetson's bare UUID.
-        by_index = self._settings.gpu_ids == "index" or any(gpu.has_bare_uuid for gpu in gpus)
+        by_index |= self._settings.gpu_ids == "index" or any(gpu.has_bare_uuid for gpu in gpus)
         return Binding(
             uuids=tuple(gpu.uuid for gpu in gpus),
             ordinals=tuple(numbering.index(machine.whole(gpu.index)) for gpu in gpus),

@@ -17,9 +17,11 @@ from cwl_cuda.backends.base import STOPPED, Outcome, Step, log_descriptor
 from cwl_cuda.backends.local import late_writers
 from cwl_cuda.backends.local.container import Container
 from cwl_cuda.backends.local.relay import Relay
+from cwl_cuda.backends.local.watchdog import Watchdog
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.background import in_background
-from cwl_cuda.base.causes import HOST_MEMORY, TIME_LIMIT
+from cwl_cuda.base.causes import HOST_MEMORY, STALLED, TIME_LIMIT
+from cwl_cuda.base.descriptors import with_given_limit
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.marks import inheriting_mark, new_mark
 from cwl_cuda.base.processes import Trace, is_alive, oom_kills, pids_since, resident_bytes
@@ -69,6 +71,8 @@ class StepProcess:
             how = replace(how, engine_flags=[*how.engine_flags, *flags])
         self._how = how
         self._beat: Callable[[], None] | None = None
+        self._watchdog: Watchdog | None = None
+        self._stall: str | None = None
         self._cut_off: list[str] = []
 
     def members(self) -> set[int]:
@@ -77,20 +81,25 @@ class StepProcess:
         return replace(self.trace, container=container).members()
 
     def run(
-        self, step: Step, stop: Stop, grace: float, beat: Callable[[], None] | None = None
+        self,
+        step: Step,
+        stop: Stop,
+        grace: float,
+        beat: Callable[[], None] | None = None,
+        watchdog: Watchdog | None = None,
     ) -> Outcome:
         """Run the command. Return how it ended, with the cause of a failure if that is known.
 
         `beat` is called a few times a second while a command runs under a lease.
         """
-        self._beat = beat
+        self._beat, self._watchdog = beat, watchdog
         started, kills = time.time(), oom_kills(recent=True)
         code, failure = self._run(step, stop, grace)
         for relay in self._relays.values():
             relay.finish()
         cause = detail = None
         if failure:
-            cause = None if failure == STOPPED else TIME_LIMIT
+            cause = None if failure == STOPPED else STALLED if self._stall else TIME_LIMIT
         elif code and self._container_ran_out_of_memory(started, stop):
             cause, detail = HOST_MEMORY, "Docker says that its container ran out of memory"
         elif code in KILLED and oom_kills() > kills:
@@ -218,7 +227,7 @@ class StepProcess:
             stack.enter_context(_thread_affinity(how.affinity))
             stack.enter_context(inheriting_mark(None if self._container else self._mark))
             process = subprocess.Popen(
-                argv,
+                with_given_limit(argv),
                 cwd=cwd,
                 env=env,
                 stdin=streams.get("stdin"),
@@ -255,6 +264,9 @@ class StepProcess:
                 now = time.monotonic()
                 if failure := self._reason_to_end(step, stop, began):
                     return failure
+                if self._watchdog and (stall := self._watchdog.check(self.members, self._printed)):
+                    self._stall = stall
+                    return stall
                 if now - measured >= 1 and not self._attached:
                     measured, peak = now, max(peak, self._resident_bytes(process))
                 if now - began > _POLL_SECONDS / 2:
@@ -266,6 +278,14 @@ class StepProcess:
         if peak:
             logger.info("[job %s] Max memory used: %dMiB", step.name, peak // MIB)
         return None
+
+    def _printed(self) -> int:
+        """Return how many bytes it has printed, captured or not."""
+        size = sum(relay.copied for relay in self._relays.values())
+        for path in filter(None, (self._command.stdout, self._command.stderr)):
+            with contextlib.suppress(OSError):
+                size += os.path.getsize(path)
+        return size
 
     def _resident_bytes(self, process: subprocess.Popen[bytes]) -> int:
         return self._container.resident_bytes() if self._container else resident_bytes(process.pid)

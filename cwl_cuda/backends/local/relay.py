@@ -34,7 +34,7 @@ class Relay:
         self._thread: threading.Thread | None = None
         self._ended = False
         self._busy = False
-        self._copied = 0
+        self.copied = 0
 
     @property
     def awaited(self) -> int | None:
@@ -54,8 +54,8 @@ class Relay:
         self.attend()
         if self.awaited is not None:
             self._begin(b"")
-        enough = self._copied + _CAPACITY + _CHUNK
-        while self._thread and self._thread.is_alive() and self._copied < enough:
+        enough = self.copied + _CAPACITY + _CHUNK
+        while self._thread and self._thread.is_alive() and self.copied < enough:
             if not (self._is_readable(0) or self._busy):
                 break
             self._thread.join(0.02)
@@ -69,7 +69,7 @@ class Relay:
     def _copy(self, chunk: bytes) -> None:
         while True:
             self._watcher(chunk)
-            self._copied += len(chunk)
+            self.copied += len(chunk)
             with contextlib.suppress(OSError):  # the log's reader may be gone, and the step goes on
                 while chunk:
                     chunk = chunk[os.write(self._target, chunk) :]

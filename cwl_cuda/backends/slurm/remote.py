@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -74,9 +73,13 @@ class RemoteBackend(Backend):
         use_once(self._not_run, step)
         folder = tempfile.mkdtemp(prefix="slurm-", dir=self._folder)
         try:
-            relay = functools.partial(_relay_output, step, spool.SpoolReader(folder))
+            reader = spool.SpoolReader(folder)
+
+            def relay() -> None:
+                self._relay_log(folder)
+                _relay_output(step, reader)
+
             outcome = self._run_from(folder, step, command, relay)
-            self._relay_log(folder)
             relay()
             return outcome
         finally:
@@ -106,7 +109,7 @@ class RemoteBackend(Backend):
         self, folder: str, step: Step, need: Need, command: Command, **more: Any
     ) -> None:
         """Write the step file, with the settings for the node to use."""
-        options = self.settings.given() | more
+        options = self.settings.given() | more | ({"gpu_ids": "index"} if step.by_index else {})
         for name in ("machine", "simulate", "gpu_config"):
             if options.get(name) and (name != "simulate" or os.path.exists(options[name])):
                 options[name] = os.path.abspath(options[name])

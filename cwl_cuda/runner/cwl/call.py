@@ -52,4 +52,4 @@ def resources_of(step: Step, count: int) -> Resources:
         "tmpdirSize": need.tmpdir,
         "outdirSize": need.outdir,
     }
-    return plain | {"cudaDeviceCount": count} if need.gpu else plain
+    return plain | {"cudaDeviceCount": count} if need.gpu and not need.gpu.implied else plain

@@ -47,6 +47,7 @@ def left_out(call: ToolCall, values: Mapping[str, Any], staging: Sequence[Any]) 
         "the value of a secret": context.secret_store
         and context.secret_store.has_secret(dict(values)),
         "preserved variables": preserved or context.preserve_entire_environment,
+        "the variables of --for-step": "env" in tool.changes,
         "the exit code": any(tool.tool.get("successCodes", ())),
         "the input object's requirements": _has_late_requirements(tool),
     }

@@ -1,20 +1,17 @@
 """Applying --for-step to a workflow's tools, and warning of steps that are likely to fail."""
 
-import contextlib
-import hashlib
+import functools
 import json
 import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from cwltool.process import Process
 
 from cwl_cuda.base.arguments import split_arguments, without_replaced_mounts
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.base.log import logger, printable
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.step_changes import combine, parse_changes, read_values
@@ -24,7 +21,7 @@ from cwl_cuda.request.dialects import Kind
 from cwl_cuda.request.model import Need
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.survey import leaf_processes
-from cwl_cuda.usage.lookout import unasked_gpu_warning
+from cwl_cuda.runner.cwl.tool_cache import with_tool_cache
 
 _COUNT_INPUT = re.compile(
     r"(?:^|_)(?:(?:n|nb|no|num|number|count)_?(?:of_?)?gpus?|gpus?_?(?:count|num|number))$|^gpus$",
@@ -48,10 +45,13 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
     written: dict[str, dict[str, str]] = {}
     for leaf in leaves:
         if isinstance(leaf.process, GpuTool):
-            own = (c for c in (*settings.step_changes, *typed) if c.matches(leaf.name))
+            own = [c for c in (*settings.step_changes, *typed) if c.matches(leaf.name)]
             written[leaf.name] = combine(own)
             leaf.process.place = leaf.name
-            leaf.process.changes = read_values(written[leaf.name])
+            leaf.process.changes = changes = read_values(written[leaf.name])
+            glob = next((c.glob for c in reversed(own) if "parallel" in dict(c.written)), None)
+            leaf.process.parallel_limit = (glob, changes["parallel"]) if glob else None
+            leaf.process.use_image(changes.get("image"))
     on_gpus = [
         ln.name for ln in leaves if isinstance(ln.process, GpuTool) and ln.process.asks_for_gpu
     ]
@@ -69,9 +69,14 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
 
 
 def change_command(command: Command, tool: GpuTool, settings: Settings) -> Command:
-    """Apply the overrides of the time limit and of the engine's arguments to a command."""
+    """Apply the overrides, and --tool-cache, that cwltool's job does not know of."""
     if "time" in tool.changes:
         command = replace(command, time_limit=tool.changes["time"] or None)
+    if settings.tool_cache:
+        declared: Any = (tool.get_requirement("EnvVarRequirement")[0] or {}).get("envDef", ())
+        own = [each["envName"] for each in declared]
+        command = with_tool_cache(command, settings.tool_cache, own)
+    command = command.with_env(tool.changes.get("env", {}))
     return command.with_engine_args(engine_args_of(tool, settings))
 
 
@@ -81,49 +86,45 @@ def engine_args_of(tool: GpuTool, settings: Settings) -> list[str]:
     return without_replaced_mounts([word for text in texts for word in split_arguments(text)])
 
 
+def with_count_of_input(tool: GpuTool, need: Need, inputs: Mapping[str, Any]) -> Need:
+    """Narrow a range of GPUs to the count that the tool takes from an input, if it lies within."""
+    request, found = need.gpu, _count_input(tool, need, inputs)
+    if request and found and request.count_min <= (count := found[1]) <= request.count_max:
+        return replace(need, gpu=replace(request, count_min=count, count_max=count))
+    return need
+
+
 def count_warning(tool: GpuTool, name: str, need: Need, inputs: Mapping[str, Any]) -> str | None:
-    """Return a warning if a tool asks for a range of GPUs, but takes its count from an input."""
-    request, block = need.gpu, tool.block(Kind.CUDA)
+    """Return a warning if a tool takes its count from an input, and that lies outside its range."""
+    request, found = need.gpu, _count_input(tool, need, inputs)
+    if not (request and found and found[1] > request.count_max):
+        return None
+    return printable(
+        f"{name} may get {request.count_min} to {request.count_max} GPUs, but takes its count "
+        f"from the input {found[0]}, which is {found[1]}. Give it that many with --for-step "
+        f"{shlex.quote(f'{name}:gpus={found[1]}')}."
+    )
+
+
+def _count_input(tool: GpuTool, need: Need, inputs: Mapping[str, Any]) -> tuple[str, int] | None:
+    """Return the input from which a tool with a range takes its count, and its value."""
+    request = need.gpu
     if not request or request.count_min == request.count_max or "gpus" in tool.changes:
         return None
-    parts = [tool.tool.get(key) for key in _COMMAND_PARTS] + tool.requirements + tool.hints
-    command = json.dumps(parts, default=str)
-    if "cudaDeviceCount" in command or need.unknown & {"count_min", "count_max"}:
+    if need.unknown & {"count_min", "count_max"} or not (key := _count_port(tool)):
         return None
-    for key, port in tool.input_ports.items():
+    value = tool.input_ports[key].get("default") if inputs.get(key) is None else inputs[key]
+    return (key, int(value)) if re.fullmatch("[0-9]{1,4}", str(value)) else None
+
+
+@functools.lru_cache(256)
+def _count_port(tool: GpuTool) -> str | None:
+    parts = [tool.tool.get(key) for key in _COMMAND_PARTS] + tool.requirements + tool.hints
+    command, block = json.dumps(parts, default=str), tool.block(Kind.CUDA)
+    for key, port in tool.input_ports.items() if "cudaDeviceCount" not in command else ():
         mention = re.compile(rf"inputs\W{{1,3}}{re.escape(key)}\b")
         reaches = "inputBinding" in port or mention.search(command)
         followed = block and mention.search(str(block.content.get("cudaDeviceCountMin")))
         if _COUNT_INPUT.search(key) and reaches and not followed:
-            value = port.get("default") if inputs.get(key) is None else inputs[key]
-            count = value if re.fullmatch("[0-9]+", str(value)) else "N"
-            return printable(
-                f"{name} may get {request.count_min} to {request.count_max} GPUs, but takes its "
-                f"count from the input {key}, so it fails when it gets fewer. Give it that many "
-                f"with --for-step {shlex.quote(f'{name}:gpus={count}')}."
-            )
+            return key
     return None
-
-
-def note_sighting(tool: GpuTool, count: int) -> None:
-    """Remember, for `plan`, that a tool used GPUs without asking."""
-    with contextlib.suppress(OSError):
-        make_folder(str(_sighting(tool).parent))
-        _sighting(tool).write_text(str(count))
-
-
-def sighting_warning(tool: GpuTool, name: str, need: Need) -> str | None:
-    """Return a warning if an earlier run saw the tool use a GPU, and it still asks for none."""
-    try:
-        count = 0 if need.gpu else int(_sighting(tool).read_text())
-    except (OSError, ValueError):
-        return None
-    return unasked_gpu_warning(name, count) if count else None
-
-
-def _sighting(tool: GpuTool) -> Path:
-    command = json.dumps([tool.tool.get(key) for key in ("baseCommand", "arguments")], default=str)
-    source = re.sub(r"#.*|^_:.*", "", tool.tool["id"])  # an embedded tool's id may be random
-    return Path(
-        user_state(), "seen-on-gpus", hashlib.sha256(f"{source} {command}".encode()).hexdigest()
-    )

@@ -16,7 +16,8 @@ from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
 from cwl_cuda.runner.cwl.outline import why_no_streaming
-from cwl_cuda.runner.cwl.overrides import change_steps, count_warning, sighting_warning
+from cwl_cuda.runner.cwl.overrides import change_steps, count_warning, with_count_of_input
+from cwl_cuda.runner.cwl.sightings import Sightings
 from cwl_cuda.runner.cwl.survey import (
     adopt_job_requirements,
     leaf_processes,
@@ -72,9 +73,10 @@ class Planner(NoopJobExecutor):
                     need = self._needs.before_run(leaf.process, runtime_context)
                     if leaf.process is process and _has_its_inputs(process, job_order):
                         need = self._needs.with_inputs(leaf.process, job_order, runtime_context)
+                    need = with_count_of_input(leaf.process, need, leaf.inputs or {})
                     warnings = [
                         count_warning(leaf.process, leaf.name, need, leaf.inputs or {}),
-                        sighting_warning(leaf.process, leaf.name, need),
+                        Sightings().warning(leaf.process, leaf.name, need),
                     ]
                 own, said = changes.get(leaf.name, {}), list(filter(None, warnings))
                 self.steps.append(PlannedStep(leaf.name, need, leaf.conditional, own, said))

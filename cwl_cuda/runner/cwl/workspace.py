@@ -1,9 +1,11 @@
 """One folder around all of a run's temporary folders, so that none is left behind."""
 
 import contextlib
+import itertools
 import os
 import secrets
-import tempfile
+import string
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -15,6 +17,9 @@ from cwltool.utils import get_listing
 
 from cwl_cuda.backends.stop import exit_on_signals, signals_deferred
 from cwl_cuda.base.files import remove_tree
+
+_DIGITS = string.digits + string.ascii_lowercase
+_numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)  # of the TMPDIRs in each root
 
 
 class _LoopSafeAccess(StdFsAccess):
@@ -41,7 +46,7 @@ class Workspace:
         for name, prefix in zip(("tmp_outdir_prefix", "tmpdir_prefix"), prefixes, strict=True):
             folder, stem = os.path.split(prefix)
             if prefix not in roots:
-                own = folder if self.keep else tempfile.mkdtemp(prefix=stem, dir=folder)
+                own = folder if self.keep else _make_root(prefix)
                 roots[prefix] = os.path.realpath(own)
             setattr(self.context, name, os.path.join(roots[prefix], stem if self.keep else ""))
         self.roots = list(roots.values())  # the one for outputs is first
@@ -59,6 +64,22 @@ class Workspace:
         with signals_deferred():
             for root in () if self.keep else self.roots:
                 remove_tree(root)
+
+
+def _make_root(prefix: str) -> str:
+    while True:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path := prefix + _letters(secrets.randbits(64), 4)[:4], 0o700)
+            return path
+
+
+def _letters(number: int, least: int) -> str:
+    """Write a number in base 36, with so many digits or more."""
+    text = ""
+    while number or len(text) < least:
+        number, digit = divmod(number, len(_DIGITS))
+        text += _DIGITS[digit]
+    return text
 
 
 def _usable(prefix: str, context: RuntimeContext) -> str:
@@ -95,12 +116,16 @@ class Folders:
 
         They are random, as cwltool's are. An output that is a step's whole folder keeps its name
         in --outdir, and must not collide with that of another run.
+
+        TMPDIR is as short as cwltool's, which adds 8 characters to the prefix, because the path of
+        a socket in it may have only 107.
         """
-        name = secrets.token_hex(6)
+        name, prefix = secrets.token_hex(6), context.tmpdir_prefix
+        short = _letters(next(_numbers[prefix]), 3) if context.rm_tmpdir else name[:8]
         folders = cls(
             f"{context.tmp_outdir_prefix}{name}",
-            context.tmpdir or f"{context.tmpdir_prefix}{name}-tmp",
-            context.stagedir or f"{context.tmpdir_prefix}{name}-stage",
+            context.tmpdir or prefix + short,
+            context.stagedir or f"{prefix}{name}-stage",
         )
         if not context.rm_tmpdir:  # there is no private folder around them
             for path in astuple(folders):

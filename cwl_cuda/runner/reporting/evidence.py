@@ -4,7 +4,7 @@ import logging
 
 from cwl_cuda.backends.base import Outcome
 from cwl_cuda.base.causes import OTHER
-from cwl_cuda.recovery.diagnosis import SEARCHED, Ending, advice_for, diagnose
+from cwl_cuda.recovery.diagnosis import SEARCHED, Ending, diagnose, reads_mask_as_numbers
 from cwl_cuda.runner.cwl.documents.memory_retry import memory_retry_of
 from cwl_cuda.runner.reporting.failure_logs import FailureLogs
 from cwl_cuda.runner.tasks.output_tail import (
@@ -30,8 +30,9 @@ def examine(attempt: Attempt, logs: FailureLogs, secrets: Secrets) -> Evidence:
         had_gpus=attempt.step.gpu_count > 0,
         streams=texts,
     )
-    cause, line = diagnose(ending, memory_retry_of(task.tool))
-    attempt.advice = advice_for("\n".join(texts)) if cause == OTHER else None
+    cause, line, attempt.proves_fault = diagnose(ending, memory_retry_of(task.tool))
+    is_unexplained = cause == OTHER and ending.had_gpus
+    attempt.reads_mask_as_numbers = is_unexplained and reads_mask_as_numbers("\n".join(texts))
     reason = outcome.failure or outcome.detail or line or _complaint(attempt)
     has_log = any(streams) or (attempt.is_watched and attempt.exit_code is not None)
     # Captured standard output may be the tool's data, so only the private log gets it.

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cwl_cuda.backends.base import Outcome
+from cwl_cuda.backends.base import Outcome, Step
 from cwl_cuda.base.causes import OTHER
-from cwl_cuda.base.log import without_credentials
+from cwl_cuda.base.log import plural, without_credentials
 from cwl_cuda.report.record import AttemptRecord, GpuRecord, StepRecord
 from cwl_cuda.runner.cwl.lineage import merge_inputs
 from cwl_cuda.runner.cwl.objects import file_objects, is_file_object, is_literal, local_path
@@ -95,6 +95,8 @@ class StepDescriber:
             "wait_seconds": round(max(0, started - attempt.queued), 3) if started else None,
             "run_seconds": round(max(0, ended - started), 3) if started and ended else None,
             "usage": outcome.usage,
+            "other_uuids": outcome.other_uuids,
+            "unmet_hint": _unmet_hint(attempt.step) if started else None,
             "job_id": outcome.job_id,
             "exit_code": attempt.exit_code,
             "sequel": attempt.sequel,
@@ -109,6 +111,13 @@ class StepDescriber:
             return int(value) if isinstance(value, int) else float(value)
         text = self._secrets.hide_in(_as_text(value))
         return text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]}..."
+
+
+def _unmet_hint(step: Step) -> str | None:
+    request = step.need.gpu
+    if request and not step.fit.problem and step.gpu_count < request.count_min:
+        return f"it got {plural(step.gpu_count, 'GPU')}, as --gpu-wait ran out"
+    return step.fit.problem if request else None
 
 
 def _as_text(value: Any) -> str:

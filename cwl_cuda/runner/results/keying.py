@@ -64,7 +64,7 @@ class KeyMaker:
 
     def make(self, call: ToolCall, step: Step, count: int, other: Keyed | None = None) -> Keyed:
         """Return the key for so many GPUs. `other` is the same step's key for another number."""
-        gpus = count if step.need.gpu else None
+        gpus = count if step.need.gpu and not step.need.gpu.implied else None
         resources = resources_of(step, count)
         if other and not call.tool.may_read_gpu_count:
             job, contents, paths = replace(other.job, gpus=gpus), other.contents, other.paths
@@ -115,7 +115,9 @@ class KeyMaker:
         return Job(
             inputs={name: preview.joborder.get(name) for name in tool.input_ports},
             command=list(map(str, preview.command_line)),
-            environment=_preserved_variables(context) | preview.environment,
+            environment=_preserved_variables(context)
+            | preview.environment
+            | tool.changes.get("env", {}),
             staged=sorted(
                 preview.generatefiles["listing"],
                 key=lambda item: (item.get("dirname", ""), item["basename"]),

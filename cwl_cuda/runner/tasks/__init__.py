@@ -13,5 +13,6 @@ modules in this order:
 - `workers` runs slow work in other threads: cache searches, image pulls and attempts.
 - `execution` is one attempt, in its own thread. `verdicts` finds failures behind an exit code 0,
   and `output_tail` keeps the end of a step's output.
-- `retries` decides what follows a failed attempt. `images` fetches each image once.
+- `retries` decides what follows a failed attempt, and `suspicions` holds GPUs back.
+- `images` fetches each image once, and `throttle` limits how many of some steps run at once.
 """

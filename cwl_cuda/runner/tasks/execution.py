@@ -13,6 +13,7 @@ from cwl_cuda.runner.cwl.call import resources_of
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.overrides import change_command
 from cwl_cuda.runner.cwl.shims.provenance import Provenance
+from cwl_cuda.runner.cwl.tool_cache import filled_own_cache
 from cwl_cuda.runner.cwl.workspace import Folders
 from cwl_cuda.runner.results.cache import CacheError
 from cwl_cuda.runner.results.links import settle_links
@@ -139,6 +140,7 @@ class Execution:
             secrets = Secrets(attempt.task.call.context.secret_store)
             attempt.outcome = outcome = with_hidden_failure(attempt, outcome, secrets)
         settle_links(job.outdir, job.host_paths(), [job.tmpdir, job.stagedir])
+        attempt.own_cache_mib = filled_own_cache(job.outdir)
         if outcome.cut_off:
             job.inspect_outputs(functools.partial(refuse_cut_off, outcome.cut_off))
         if outcome.failure or outcome.exit_code is None:

@@ -28,8 +28,9 @@ from cwl_cuda.runner.cwl.errors import has_own_exit_code, message_of
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
 from cwl_cuda.runner.cwl.objects import file_objects
 from cwl_cuda.runner.cwl.outline import Outline
-from cwl_cuda.runner.cwl.overrides import count_warning, note_sighting
+from cwl_cuda.runner.cwl.overrides import count_warning, with_count_of_input
 from cwl_cuda.runner.cwl.shims.images import ImageSource
+from cwl_cuda.runner.cwl.sightings import Sightings
 from cwl_cuda.runner.cwl.survey import refusal
 from cwl_cuda.runner.results.cache import Cache, CacheError
 from cwl_cuda.runner.results.checksums import StoppedError
@@ -46,6 +47,7 @@ from cwl_cuda.runner.tasks.preparation import Gate, Preparations
 from cwl_cuda.runner.tasks.retries import Decisions, Retries, blamed
 from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
 from cwl_cuda.runner.tasks.task import Attempt, Observer, Task
+from cwl_cuda.runner.tasks.throttle import Throttle
 from cwl_cuda.runner.tasks.verdicts import searches_for
 from cwl_cuda.runner.tasks.workers import Lane, Workers
 from cwl_cuda.scheduling.order import rank_of
@@ -79,7 +81,9 @@ class Lifecycle:
         self._images = Images(workers, self._after_fetch, remote=run.backend.remote)
         self._retries = Retries(run.backend, run.outline.keeps_going)
         self._by_step: dict[Step, Task] = {}  # the QUEUED tasks, as the back end knows them
-        self._duplicates = Duplicates()
+        self.suspicions = self._retries.suspicions
+        self._duplicates, self._throttle = Duplicates(), Throttle()
+        self._sightings = Sightings()
         self._preparations = Preparations(run.backend)
         self._cancelled: set[str | None] = set()  # the names of steps and samples
         self._next_wake = math.inf
@@ -121,6 +125,8 @@ class Lifecycle:
         """Work out what a task needs, and make its first attempt."""
         call, cache = task.call, self._run.cache
         need = self._run.needs.with_inputs(call.tool, call.job_order, call.context)
+        need = with_count_of_input(call.tool, need, call.job_order)
+        need = self._sightings.with_lease(call.tool, need, self._backend)
         step = self._add_attempt(task, need, task.queued)
         if step.fit.problem and not step.fit.refused:
             where = need.gpu.where if need.gpu else ""
@@ -229,7 +235,17 @@ class Lifecycle:
             raise CwlCudaError(refusal(step.name, step.need, step.fit.problem))
         if self._images.is_missing(task.call):
             self._fetch(task)
-        elif not self._preparations.can_prepare(task):
+        elif self._throttle.enter(task):
+            self._prepare_or_queue(task)
+        else:
+            self.tasks.move(task, State.THROTTLED)
+
+    def _pass_place_on(self, task: Task) -> None:
+        if not self._backend.ending and (following := self._throttle.leave(task)):
+            self._prepare_or_queue(following)
+
+    def _prepare_or_queue(self, task: Task) -> None:
+        if not self._preparations.can_prepare(task):
             self._queue(task)
         else:
             self._preparations.add(task)
@@ -272,6 +288,8 @@ class Lifecycle:
             self._fail_to_start(task, CwlCudaError(refusal(step.name, step.need, step.refusal)))
             return
         self.tasks.move(task, State.RUNNING)
+        self.suspicions.after_start(step)
+        step.by_index = task.tool in self._retries.wants_indices
         attempt.tail.search_for(searches_for(step, bool(self._retries.rules(task).retries)))
         if not self._preparations.open_gate(attempt, granted=True):
             self._execute(attempt, None)
@@ -293,7 +311,7 @@ class Lifecycle:
         if outcome and not outcome.stopped:
             self._backend.learn(attempt.step, outcome, attempt.cause)
             if outcome.unasked_gpus:
-                note_sighting(task.tool, outcome.unasked_gpus)
+                self._sightings.note(task.tool, outcome.unasked_gpus)
             self._driver.hurry(task.call, (outcome.ended or 0) - (outcome.started or 0))
         self._release_grant(attempt)
         if attempt.in_place and self._run.cache:
@@ -314,11 +332,20 @@ class Lifecycle:
             self.stop(task)
         elif attempt.status == "success":
             thread_log.release(attempt.held_log)
+            self._advise_tool_cache(attempt)
             decisions = self._retries.after_success(attempt)
             self._end(task, State.SUCCEEDED, attempt.outputs)
             self._follow(decisions)
         else:
             self._judge(attempt)
+
+    def _advise_tool_cache(self, attempt: Attempt) -> None:
+        if attempt.own_cache_mib:
+            self._once.say(
+                f"[job {attempt.task.name}] put {attempt.own_cache_mib} MiB into its own ~/.cache, "
+                "which no other step sees. With --tool-cache DIR, steps share such downloads.",
+                key="tool cache",
+            )
 
     def _judge(self, attempt: Attempt) -> None:
         task = attempt.task
@@ -332,6 +359,8 @@ class Lifecycle:
         attempt.released = time.time()
         attempt.tail, attempt.step.watcher = OutputTail(), None
         self._backend.release(attempt.step)
+        self.suspicions.after_release(attempt.step)
+        self._pass_place_on(attempt.task)
 
     def decide_failures(self) -> bool:
         """Finalize the failures that were postponed in case the GPU was at fault.
@@ -365,7 +394,7 @@ class Lifecycle:
 
     def _fail(self, task: Task, advice: str) -> None:
         attempt = task.attempts[-1]
-        attempt.sequel, outputs = attempt.advice or advice, attempt.outputs
+        attempt.sequel, outputs = advice, attempt.outputs
         if attempt.outcome and attempt.outcome.failure:
             logger.error("[job %s] %s", task.name, attempt.outcome.failure)
         else:
@@ -412,6 +441,7 @@ class Lifecycle:
     def stop_all(self) -> None:
         """Give up every task that has not ended."""
         self.decide_failures()
+        self.suspicions.announce_sick()
         for task in self.tasks.everything():
             self.stop(task)
 
@@ -423,6 +453,7 @@ class Lifecycle:
         if status == "success":
             self._keep(task, task.name, outputs)
         self._release_key(task)
+        self._pass_place_on(task)
         self._retries.forget(task)
         ending = {State.CANCELLED: "cancelled", State.STOPPED: "stopped"}.get(state)
         reported = "cached" if state is State.CACHED else ending or status

@@ -23,7 +23,14 @@ _LONGEST_PAUSE = 1.0
 _BREATH = 0.001  # between bursts of work, so that the workers get their turn
 _SLICE = 0.02  # of admitting tasks, before the queued ones get their turn to start
 _STRAGGLERS = 1.0  # for attempts without a process to notice a stop
-_BACKLOG = (State.NEW, State.SEARCHING, State.FETCHING, State.PREPARING, State.QUEUED)
+_BACKLOG = (
+    State.NEW,
+    State.SEARCHING,
+    State.FETCHING,
+    State.THROTTLED,
+    State.PREPARING,
+    State.QUEUED,
+)
 
 
 class Display(Protocol):
@@ -71,6 +78,7 @@ class MainLoop:
             with self._keeping_errors():
                 while not self._backend.ending and self._round():
                     continue
+            with self._keeping_errors():
                 self._let_running_steps_finish()
         except _Interrupted:
             pass
@@ -94,7 +102,9 @@ class MainLoop:
         for call in calls:
             self._lifecycle.add(call)
         self._admit()
-        if tasks[State.QUEUED] and not self._awaits_rivals():
+        suspicions = self._lifecycle.suspicions
+        suspicions.refresh()
+        if tasks[State.QUEUED] and not (self._awaits_rivals() or suspicions.is_paused):
             for step in self._backend.ready():
                 if not self._backend.ending:
                     self._lifecycle.start(step)
@@ -164,8 +174,6 @@ class MainLoop:
         for call in self._workers.wait(seconds):
             with self._keeping_errors():
                 call()
-        if self.error:
-            self._backend.stop.set()
 
     def _let_running_steps_finish(self) -> None:
         running, stop = self._tasks[State.RUNNING], self._backend.stop
@@ -194,8 +202,9 @@ class MainLoop:
 
     @contextlib.contextmanager
     def _keeping_errors(self) -> Iterator[None]:
-        """Keep an error for later. The steps must still be ended, and their outputs delivered."""
+        """Keep an error for later, and start nothing more. The running steps are not harmed."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            self.error = self.error or error
+            self.error, self._interruptible = self.error or error, False
+            self._backend.drain()

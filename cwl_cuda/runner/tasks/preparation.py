@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from cwl_cuda.backends.base import Backend
+from cwl_cuda.base.files import size_of_folder
 from cwl_cuda.base.values import MIB
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.stages import total_size
@@ -40,7 +41,7 @@ class Gate:
     def wait(self, folder: str | None) -> bool:
         """Wait in the worker. Return False if the attempt is given up."""
         if not self._opened.is_set():
-            self.staged_bytes = _size_of(folder) if folder else 0
+            self.staged_bytes = size_of_folder(folder) if folder else 0
             self.on_arrival()
             self._opened.wait()
         return self.is_granted
@@ -124,11 +125,3 @@ class Preparations:
 
 def _line_of(task: Task) -> _Line:
     return task.tool if task.tool.has_slow_staging else None
-
-
-def _size_of(folder: str) -> int:
-    size = 0
-    for parent, _, names in os.walk(folder):
-        with contextlib.suppress(OSError):
-            size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
-    return size

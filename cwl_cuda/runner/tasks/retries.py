@@ -1,17 +1,16 @@
-"""Deciding whether a failed attempt is retried, and whether its GPUs are to blame."""
+"""Deciding whether a failed attempt is retried. `suspicions` says whether its GPUs are to blame."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
 from cwl_cuda.backends.base import Backend, Outcome
-from cwl_cuda.base.causes import GPU_FAULT, GPU_MEMORY, OTHER
-from cwl_cuda.base.log import logger, plural
+from cwl_cuda.base.causes import GPU_FAULT, GPU_MEMORY, GPU_MODEL, OTHER, STALLED
 from cwl_cuda.recovery.diagnosis import MemoryRetry
-from cwl_cuda.recovery.health import GpuHealth
 from cwl_cuda.recovery.policy import DEFAULT_RETRIES, Failure, Plan, Rules, plan_next
-from cwl_cuda.report.failures import label_of
 from cwl_cuda.report.record import GpuRecord
 from cwl_cuda.request.model import Need
 from cwl_cuda.runner.cwl.documents.memory_retry import memory_retry_of
+from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.tasks.suspicions import Suspicions
 from cwl_cuda.runner.tasks.task import Attempt, Task
 
 Decisions = list[tuple[Task, Plan]]
@@ -25,10 +24,11 @@ class Retries:
     """
 
     def __init__(self, backend: Backend, keep_going: bool) -> None:
+        self.suspicions = Suspicions(backend)
+        self.wants_indices: set[GpuTool] = set()  # the tools that have failed on a mask of UUIDs
         self._backend = backend
         self._keep_going = keep_going
-        self._health: GpuHealth[GpuRecord, Task] = GpuHealth()
-        self._undecided: dict[Task, Plan] = {}
+        self._undecided: dict[Task, Sequence[GpuRecord]] = {}
 
     def rules(self, task: Task) -> Rules:
         """Return how often, and for what, the task may be repeated."""
@@ -58,91 +58,50 @@ class Retries:
 
     def after_success(self, attempt: Attempt) -> Decisions:
         """Return the decisions for postponed failures, now that their GPU has run a step well."""
-        if self._health.calm:
-            return []
-        gpus = attempt.outcome.gpus if attempt.outcome else ()
-        self._testify(attempt.task, gpus, True)
-        return self._decide(self._health.end_streaks(gpus))
+        self.suspicions.after_success(attempt)
+        return self._decide_closed(())
 
     def after_failure(self, attempt: Attempt) -> Decisions:
         """Return the decision for this task, unless it is postponed, and for any that were."""
-        task, cause = attempt.task, _cause(attempt)
-        gpus = attempt.outcome.gpus if attempt.outcome else ()
-        if cause == GPU_MEMORY and attempt.step.shares_on_estimate and self.rules(task).retries:
+        task, gpus = attempt.task, _gpus(attempt)
+        if attempt.cause == GPU_MEMORY and attempt.step.shares_on_estimate:
             attempt.excused = bool(attempt.outcome and attempt.outcome.shared)
-        if cause not in (GPU_FAULT, OTHER) or not gpus:
-            return [*self._decide(self._health.end_streaks(gpus)), (task, self._plan(task))]
-        self._testify(task, gpus, False)
-        if _tries(task) >= self.rules(task).max_tries:
+        if _rejected_uuids(attempt):
+            self.wants_indices.add(task.tool)
+        if attempt.cause not in (GPU_FAULT, OTHER) or _rejected_uuids(attempt) or not gpus:
             return [(task, self._plan(task))]
-        suspects = blamed(attempt) if cause == GPU_FAULT else self._health.note_failure(task, gpus)
-        if accused := self._avoidable(attempt, suspects):
-            return self._put_on_trial(accused, task, self._health.end_streaks(suspects))
-        plan = self._plan(task)
-        if self._keep_going and not (plan.need or suspects) and self._avoidable(attempt, gpus):
-            self._undecided[task] = plan
+        culprits = self.suspicions.after_failure(attempt, blamed(attempt))
+        may_wait = self._keep_going and _tries(task) < self.rules(task).max_tries
+        is_open = any(map(self.suspicions.is_open_case, gpus))
+        if may_wait and is_open and not culprits and not self._plan(task).need:
+            self._undecided[task] = gpus
             return []
-        return [*self._decide(self._health.end_streaks(suspects)), (task, plan)]
+        attempt.excused = bool(culprits)
+        return [*self._decide_closed(culprits), (task, self._plan(task))]
 
     def decide_all(self) -> Decisions:
         """Return the decisions for all postponed failures. No more steps will test their GPUs."""
-        decisions, self._undecided = list(self._undecided.items()), {}
-        return decisions
+        tasks, self._undecided = list(self._undecided), {}
+        return [(task, self._plan(task)) for task in tasks]
 
     def forget(self, task: Task) -> None:
-        """Stop waiting for this task to show whether a GPU is sick. The task has ended."""
+        """Postpone nothing more for a task that has ended."""
         self._undecided.pop(task, None)
-        if not self._health.calm:
-            self._testify(task, (), None)
 
-    def _decide(self, tasks: Iterable[Task]) -> Decisions:
-        due = [t for t in tasks if t in self._undecided and not self._health.is_counted(t)]
-        return [(task, self._undecided.pop(task)) for task in due]
-
-    def _avoidable(self, attempt: Attempt, gpus: Iterable[GpuRecord]) -> list[GpuRecord]:
-        """Return as many of these GPUs as the step could do without, besides those held back."""
-        shunned = self._health.held_back | attempt.step.avoid_gpus
-        found: list[GpuRecord] = []
-        for gpu in gpus:
-            if self._backend.can_avoid(attempt.step, {*shunned, *found, gpu}):
-                found.append(gpu)
-        return found
-
-    def _put_on_trial(self, gpus: list[GpuRecord], last: Task, counted: list[Task]) -> Decisions:
-        witnesses = [task for task in dict.fromkeys([*counted, last]) if task.attempts]
-        for gpu in (gpu for gpu in gpus if gpu not in self._health.held_back):
-            logger.info(
-                "%s is held back, while the %s that failed on it can be tried on another.",
-                self._label(gpu),
-                plural(len(witnesses), "step"),
-            )
-        self._health.open_trials(gpus, witnesses)
-        self._backend.hold_back(self._health.held_back)
-        for task in witnesses:
-            next(each for each in reversed(task.attempts) if each.evidence).excused = True
-        moving = [task for task in witnesses if self._undecided.pop(task, None) or task is last]
-        return [(task, self._plan(task)) for task in moving]
-
-    def _testify(self, task: Task, gpus: Collection[GpuRecord], succeeded: bool | None) -> None:
-        for gpu, sick in self._health.testify(task, gpus, succeeded):
-            self._backend.hold_back(self._health.held_back)
-            pool = self._backend.gpus()
-            if not sick:
-                logger.info("%s is back in use.", self._label(gpu))
-            elif gpu in pool or not pool:  # else it was lost, and that is logged already
-                logger.warning(
-                    "%s is sick, and stays out for the rest of this run: steps that failed on it "
-                    "succeeded on another. Check it with `nvidia-smi -q`.",
-                    self._label(gpu),
-                )
-
-    def _label(self, gpu: GpuRecord) -> str:
-        return label_of(gpu) + (f" on {gpu.host}" if self._backend.remote else "")
+    def _decide_closed(self, culprits: Sequence[GpuRecord]) -> Decisions:
+        """Decide the postponed failures whose GPUs have now been blamed, or cleared."""
+        decisions = []
+        for task, gpus in list(self._undecided.items()):
+            task.attempts[-1].excused = any(gpu in culprits for gpu in gpus)
+            if task.attempts[-1].excused or not any(map(self.suspicions.is_open_case, gpus)):
+                del self._undecided[task]
+                decisions.append((task, self._plan(task)))
+        return decisions
 
     def _plan(self, task: Task) -> Plan:
-        attempt = task.attempts[-1]
+        attempt, backend = task.attempts[-1], self._backend
         step, outcome, cause = attempt.step, attempt.outcome or Outcome(), _cause(attempt)
-        sizes = self._backend.gpu_memory(step, outcome) if cause == GPU_MEMORY else (None, None)
+        sizes = backend.gpu_memory(step, outcome) if cause == GPU_MEMORY else (None, None)
         failure = Failure(
             cause=cause,
             need=step.need,
@@ -150,24 +109,31 @@ class Retries:
             shared=outcome.shared,
             gpu_mib=sizes[0],
             largest_mib=sizes[1],
+            gpu_count=step.gpu_count,
+            most_gpus=step.fit.count_max,
+            rejected_uuids=_rejected_uuids(attempt),
+            has_other_model=cause == GPU_MODEL and backend.avoid_model(step, outcome.gpus),
+            used_other_gpus=bool(outcome.other_uuids),
             excused=attempt.excused,
             retries_used=sum(not earlier.excused for earlier in task.attempts[:-1]),
             tries=_tries(task),
         )
 
         def fits(need: Need) -> bool:
-            fit = self._backend.assess(need)  # a hint that was not met before need not be now
+            fit = backend.assess(need)  # a hint that was not met before need not be now
             return not fit.refused and (not fit.problem or (need.gpu == step.need.gpu))
 
-        return plan_next(failure, self.rules(task), fits)
+        plan = plan_next(failure, self.rules(task), fits)
+        attempt.excused |= plan.is_free
+        return plan
 
 
 def blamed(attempt: Attempt) -> Sequence[GpuRecord]:
-    """Return the GPUs that a failure may be due to."""
-    outcome = attempt.outcome or Outcome()
-    if _cause(attempt) not in (GPU_FAULT, OTHER):
+    """Return the GPUs that a failure may be due to, and that a retry should avoid."""
+    faulty = attempt.outcome.faulty if attempt.outcome else ()
+    if _cause(attempt) not in (GPU_FAULT, GPU_MODEL, STALLED, OTHER) or _rejected_uuids(attempt):
         return ()
-    return [gpu for gpu in outcome.gpus if gpu.uuid in outcome.faulty or not outcome.faulty]
+    return [gpu for gpu in _gpus(attempt) if gpu.uuid in faulty or not faulty]
 
 
 def _why_final(task: Task) -> str | None:
@@ -179,9 +145,17 @@ def _why_final(task: Task) -> str | None:
     return None
 
 
+def _gpus(attempt: Attempt) -> Sequence[GpuRecord]:
+    return attempt.outcome.gpus if attempt.outcome else ()
+
+
 def _cause(attempt: Attempt) -> str:
     return attempt.cause or OTHER
 
 
+def _rejected_uuids(attempt: Attempt) -> bool:
+    return attempt.reads_mask_as_numbers and not attempt.step.by_index
+
+
 def _tries(task: Task) -> int:
-    return sum(_cause(attempt) in (GPU_FAULT, OTHER) for attempt in task.attempts)
+    return sum(_cause(a) in (GPU_FAULT, OTHER) and not _rejected_uuids(a) for a in task.attempts)

@@ -16,6 +16,7 @@ class State(Enum):
     SEARCHING = auto()  # for a worker to read its inputs, and to look for its result in the cache
     DUPLICATE = auto()  # for an identical task, of this run or another, to make that result
     FETCHING = auto()  # for a worker to pull or build its image
+    THROTTLED = auto()  # for a place under --for-step's parallel=N
     PREPARING = auto()  # for a worker to stage its files, if that is slow and it needs GPUs
     QUEUED = auto()  # for the back end to give it GPUs, cores and RAM
     RUNNING = auto()  # for a worker to stage its files, run its command and collect its outputs
@@ -34,6 +35,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     State.NEW: {
         State.SEARCHING: "its result may be in the cache",
         State.FETCHING: "its image is not here yet",
+        State.THROTTLED: "as many of its steps as are allowed are under way",
         State.PREPARING: "it can run, and its staging is slow",
         State.QUEUED: "it can run",
         State.FAILED: "its inputs are wrong, or no machine fits it",
@@ -42,6 +44,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
         State.CACHED: "its result was found",
         State.DUPLICATE: "its result is being made elsewhere",
         State.FETCHING: "there is no result, and its image is not here yet",
+        State.THROTTLED: "there is no result, and as many as are allowed are under way",
         State.PREPARING: "there is no result, and its staging is slow",
         State.QUEUED: "there is no result",
         State.FAILED: "its inputs are wrong, or there is no result and no machine fits it",
@@ -52,6 +55,10 @@ TRANSITIONS: dict[State, dict[State, str]] = {
     State.FETCHING: {
         State.NEW: "the image has come",
         State.FAILED: "the image cannot be had",
+    },
+    State.THROTTLED: {
+        State.PREPARING: "it has a place, and its staging is slow",
+        State.QUEUED: "it has a place",
     },
     State.PREPARING: {
         State.QUEUED: "it is prepared, or the disk has no room to prepare it early",

@@ -80,6 +80,7 @@ class Attempt:
     tail: OutputTail = field(default_factory=OutputTail)
     captured: tuple[str | None, str | None] = (None, None)  # the files for stdout and stderr
     outcome: Outcome | None = None  # how its command ended, and on which GPUs and CPUs
+    own_cache_mib: int = 0  # what it put into ~/.cache
     command_succeeded: bool = False
     hit: Hit | None = None  # a result that appeared in the cache, so that nothing was run
     outputs: Any = None
@@ -88,7 +89,8 @@ class Attempt:
     cache_error: Exception | None = None  # why its result could not be saved
     held_log: list[LogRecord] = field(default_factory=list)
     evidence: Evidence | None = None
-    advice: str | None = None  # a remedy that its output points to
+    proves_fault: bool = False  # whether a "gpu-fault" is certain
+    reads_mask_as_numbers: bool = False  # whether that is why it failed
     excused: bool = False  # whether its failure uses up no retry
     sequel: str | None = None  # how it was retried; or if it was not, what the user can do
     released: float | None = None  # when it gave its grant back

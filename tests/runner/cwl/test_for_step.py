@@ -34,10 +34,7 @@ DGX = ("--simulate", "dgx-a100")
 
 def test_a_pipeline_that_takes_its_count_from_an_input_runs_unedited_on_a_busy_machine(spawn):
     spawn("exec", *DGX, "-n", 5, "--", "sh", "-c", await_file("free")).await_log("got 5")
-    bare = spawn(*DGX, PUBLISHED).result()
-    (words,) = re.findall(r"with (--for-step \S+)\.", bare.err)
-    assert (bare.code, words) == (1, "--for-step call:gpus=4")
-    run = spawn(*DGX, *words.split(), PUBLISHED)
+    run = spawn(*DGX, PUBLISHED)
     run.await_log("waits for 4 GPUs")
     write("free", "")
     assert Path(run.result().json["called"]["path"]).read_text().count("GPU") == 4
@@ -143,7 +140,7 @@ def test_sizes_and_times():
 
 
 @pytest.mark.parametrize(
-    ("name", "asks", "more", "warned"),
+    ("name", "asks", "more", "follows"),
     [
         ("num_gpus", gpus(1, 8), {}, True),
         ("gpuCount", gpus(1, 8), {}, True),
@@ -153,12 +150,20 @@ def test_sizes_and_times():
         ("gpu_memory", gpus(1, 8), {}, False),
     ],
 )
-def test_a_count_that_never_reaches_the_tool_is_warned_of_once(cli, name, asks, more, warned):
-    each = tool("true", asks, **more)
+def test_a_range_follows_the_input_that_gives_its_count(cli, name, asks, more, follows):
+    each = tool(requirements=asks, **more)
     each["inputs"][name] = {"type": "int", "default": 2, "inputBinding": {}}
+    result = cli(*DGX, document(each))
+    assert (result.printed.count("GPU") == 2) == follows and not result.warnings
+    assert ("2 GPUs" in cli("plan", *DGX, "main.cwl").out) == follows
+
+
+def test_a_count_beyond_the_range_is_warned_of_once(cli):
+    each = tool("true", gpus(1, 2))
+    each["inputs"]["num_gpus"] = {"type": "int", "default": 4, "inputBinding": {}}
     path = document(workflow(each=step(each, range(3))))
     for command in ((), ("plan",)):
-        assert cli(*command, *DGX, path).err.count("--for-step each:gpus=2") == warned
+        assert cli(*command, *DGX, path).err.count("--for-step each:gpus=4") == 1
 
 
 def test_a_step_on_a_gpu_that_it_did_not_ask_for_is_named_and_plan_remembers(spawn, cli, nvml):
@@ -192,7 +197,7 @@ def test_peers_come_after_the_steps_own_gpu_and_are_not_leased(spawn, cli, ids, 
 @pytest.mark.parametrize(
     ("page", "printed"),
     [
-        ("pipelines", ["takes its count from the input num_gpus", "polish.txt", "changed: gpus=4"]),
+        ("pipelines", ["4 GPUs", "polish.txt", "changed: gpus=1"]),
         (
             "owners",
             ["drained by", "fan is loud", "scatter.cwl", "gpu_seconds", "cwl_cuda_gpu_info"],

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from support import (
     OUT_OF_GPU_MEMORY,
     PLACEMENT,
     REPORT,
+    await_file,
     cards,
     document,
     gpus,
@@ -202,15 +204,102 @@ def test_a_sick_gpu_fails_no_step(cli, sick, fails, options):
     assert Counter(entry["status"] for entry in reported().values()) == {"success": 40}
     failed_on = {each["uuids"][0] for e in reported().values() for each in e["attempts"]}
     assert failed_on == {f"GPU-{letter}" for letter in sick}
-    assert result.warnings == result.err.count("is sick") == len(failed_on)
+    assert result.warnings == result.err.count("is sick") == (len(failed_on) if fails == ECC else 0)
 
 
 @pytest.mark.parametrize("fails", ["exit 1", ECC])
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_a_tool_that_fails_everywhere_blames_no_gpu(cli, fails, count):
     result = cli("--simulate", cards(*[40] * count), *KEEP_GOING, scatter(fails, 40))
-    assert result.code == 1 and "40 steps failed" in result.err and "sick" not in result.err
+    assert result.code == 1 and "40 steps failed" in result.err
+    # Only hardware causes that message, so it takes three GPUs to show that it means nothing.
+    assert ("sick" in result.err) == (fails == ECC and count < 3)
     assert max(len(history(entry)) for entry in reported().values()) <= 3
+
+
+UNKNOWN = "{ echo 'RuntimeError: CUDA error: unknown error' >&2; exit 1; }"
+
+
+@pytest.mark.parametrize("other", ["drained", "held"])
+def test_a_passing_fault_on_the_only_gpu_that_is_to_be_had(cli, spawn, other):
+    where = ("--simulate", machine(2))
+    if other == "drained":
+        assert cli("drain", *where, "0").code == 0
+    else:
+        spawn("exec", *where, "--gpu-policy", "first", "--", "sleep", "60").await_log("got")
+    path = scatter(f"[ $1 != 0 ] || ! {FIRST} || {UNKNOWN}; echo $CWL_CUDA_DEVICES", 3)
+    result = cli(*where, "--parallel", "--gpu-wait", "0.2", path)
+    assert result.json["each"] == ["GPU-b\n"] * 3 and "sick" not in result.err
+
+
+def test_a_moment_in_which_every_step_fails_blames_no_gpu(cli, journal):
+    script = f"[ $1 -ge 8 ] || ! {FIRST} || exit 1; {journal.script(journal.barrier(8))}"
+    result = cli(
+        "--simulate", cards(*[40] * 8), *KEEP_GOING, "--retry-on", "any", scatter(script, 16)
+    )
+    assert result.code == 0 and journal.most_at_once == 8
+    assert "no GPU is to blame" in result.err and "sick" not in result.err
+
+
+def test_a_message_that_is_worth_another_gpu_is_repeated_on_one_by_default(cli):
+    result = cli("--simulate", machine(), *REPORT, scatter(f"! {on('a')} || {UNKNOWN}", 3))
+    assert result.code == 0 and "is suspect" in result.err and "sick" not in result.err
+    assert sorted(map(history, reported().values()), key=len) == [
+        [None],
+        [None],
+        ["gpu-fault", None],
+    ]
+
+
+def test_a_suspect_gpu_gets_one_step_later_and_a_success_clears_it(cli, monkeypatch):
+    monkeypatch.setattr("cwl_cuda.recovery.blame.FIRST_HOLD", 0.3)
+    script = f"[ $1 != 0 ] || ! {FIRST} || {UNKNOWN}; sleep 0.2"
+    result = cli("--simulate", machine(2), "--parallel", *REPORT, scatter(script, 12))
+    (suspect,) = reported()["each"]["attempts"][0]["uuids"]
+    assert sum(entry["uuids"] == [suspect] for entry in reported().values()) > 1
+    assert result.code == 0 and "is back in use" in result.err
+
+
+@pytest.mark.parametrize("fits", ["cd", "x"])
+def test_no_kernel_image_moves_the_tool_to_another_model(cli, fits):
+    content = json.loads(Path(machine()).read_text())
+    for gpu in content["gpus"][2:]:
+        gpu |= {"name": "NVIDIA H100", "compute_capability": "9.0"}
+    says = "echo 'CUDA error: no kernel image is available for execution on the device' >&2"
+    path = scatter(f"{on(*fits)} || {{ {says}; exit 1; }}; sleep 0.2", 12)
+    result = cli("--simulate", write("machine.json", content), *KEEP_GOING, path)
+    causes = Counter(cause for entry in reported().values() for cause in history(entry))
+    if fits == "cd":
+        assert result.code == 0 and causes == {None: 12, "gpu-model": 2}
+    else:
+        assert result.code == 1 and set(causes) == {"gpu-model"} and "Use a build" in result.err
+
+
+def test_a_range_that_runs_out_of_memory_under_fair_gets_more_gpus(cli):
+    script = f"case $CWL_CUDA_DEVICES in *,*,*) ;; *) {OUT_OF_GPU_MEMORY};; esac"
+    path = scatter(script, 8, requirements=gpus(1, 8))
+    result = cli("--simulate", cards(*[40] * 8), "--parallel", "--gpu-count", "fair", *REPORT, path)
+    assert result.code == 0 and min(len(entry["uuids"]) for entry in reported().values()) > 2
+
+
+def test_a_tool_that_reads_its_mask_as_numbers_gets_indices(cli):
+    script = f"{sys.executable} -c 'import os; print(int(os.environ[\"CUDA_VISIBLE_DEVICES\"]))'"
+    result = cli("--simulate", machine(), *REPORT, scatter(script, 3))
+    assert result.json["each"] == ["0\n"] * 3
+    assert [len(entry["attempts"]) for entry in reported().values()] == [1, 0, 0]
+
+
+def test_a_step_on_a_gpu_that_it_was_not_given_is_told_so(spawn, cli, nvml):
+    nvml.set({"memory_mib": 81920}, {})
+    own_choice = f"CWL_CUDA_DEVICES=GPU-a; {nvml.allocate(500, 5)}"
+    run = spawn(
+        *REPORT, document(tool(f"{own_choice}; {await_file('go')}; {OUT_OF_GPU_MEMORY}", gpus()))
+    )
+    run.await_log("was seen on a GPU that it was not given")
+    write("go", "")
+    assert run.result().code == 1 and only()["other_uuids"] == ["GPU-a"] and not only()["attempts"]
+    shown = cli("report").out
+    assert "not given" in shown and "never used" not in shown and "No card is enough" not in shown
 
 
 def test_failures_that_are_not_in_a_row_are_not_repeated(cli):

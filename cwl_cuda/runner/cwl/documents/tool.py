@@ -46,6 +46,8 @@ class GpuTool(DeferredTool):
         self.declared = take_blocks(self.requirements, self.hints)
         self.blocks = self.declared  # also those of the job file, once a run has begun
         self.changes: dict[str, Any] = {}  # by --for-step and the site file
+        self.parallel_limit: tuple[str, int] | None = None  # the glob that gives it, and its N
+        self._image: Any = None  # the DockerRequirement that --for-step has added
         self.place = shortname(self.tool["id"])  # its name in `plan`, once a run has begun
 
     @property
@@ -93,6 +95,16 @@ class GpuTool(DeferredTool):
     def allows_reuse(self) -> bool:
         """Whether WorkReuse allows a cached result. A tool that forbids it has side effects."""
         return bool((self.get_requirement("WorkReuse")[0] or {}).get("enableReuse", True))
+
+    def use_image(self, name: str | None) -> None:
+        """Run in this image, in place of the document's; with None, in the document's again."""
+        for entries in (self.requirements, self.hints):
+            entries[:] = [entry for entry in entries if entry is not self._image]
+        declared, required = self.get_requirement("DockerRequirement")
+        if name:
+            kept = {k: v for k, v in (declared or {}).items() if k == "dockerOutputDirectory"}
+            self._image = {"class": "DockerRequirement", "dockerPull": name, **kept}
+            (self.requirements if required else self.hints).append(self._image)
 
     def block(self, kind: Kind) -> Block | None:
         """Return the block of this kind that applies."""

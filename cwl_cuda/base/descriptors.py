@@ -1,0 +1,39 @@
+"""The limit on open files. A running step takes several of the runner's descriptors."""
+
+import contextlib
+import math
+import resource
+from collections.abc import Sequence
+
+import psutil
+
+_PER_STEP = 12  # at the most, while it starts
+_LATER = 2  # that a running step may still open
+_SPARE = 64
+_GIVEN = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def room_for_steps(running: int, starting: int) -> float:
+    """Return how many more steps can start. If that is few, raise the soft limit first."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (plenty := (soft - 2 * _SPARE) // _PER_STEP - running) > 0 or soft < 0:
+        return plenty if soft > 0 else math.inf
+    if soft != hard:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+            return room_for_steps(running, starting)
+    try:
+        free = soft - psutil.Process().num_fds() - _SPARE - _LATER * running
+    except (OSError, psutil.Error):
+        free = 0
+    return max(free // _PER_STEP - starting, not running)
+
+
+def with_given_limit(argv: Sequence[str]) -> Sequence[str]:
+    """Return a command that has the limit which the runner was given, even if that was raised.
+
+    Some programs fail with a high limit, or close every possible descriptor when they start.
+    """
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] <= _GIVEN:
+        return argv
+    return ["/bin/sh", "-c", 'ulimit -S -n "$0"; exec "$@"', str(_GIVEN), *argv]

@@ -1,0 +1,65 @@
+"""--tool-cache: a folder in which steps keep their downloads and compiled kernels."""
+
+import csv
+import io
+import os
+import tempfile
+from collections.abc import Collection
+
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import size_of_folder
+from cwl_cuda.base.values import MIB
+from cwl_cuda.launch.command import Command
+
+_IN_CONTAINER = "/var/cache/cwl-cuda"
+_WORTH_KEEPING = MIB
+# The folders that libraries choose under XDG_CACHE_HOME have the same names here.
+_FOLDERS = {
+    "XDG_CACHE_HOME": "",
+    "HF_HOME": "huggingface",
+    "TORCH_HOME": "torch",
+    "TORCH_EXTENSIONS_DIR": "torch_extensions",
+    "TORCHINDUCTOR_CACHE_DIR": "torchinductor",
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "cuda",
+    "CUPY_CACHE_DIR": "cupy",
+    "JAX_COMPILATION_CACHE_DIR": "jax",
+    "VLLM_CACHE_ROOT": "vllm",
+    "BOLTZ_CACHE": "boltz",
+}
+
+
+def open_tool_cache(folder: str) -> str:
+    """Make the folder, and return its whole path. Raise if steps could not write to it."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise CwlCudaError(
+            f"--tool-cache: cannot write to {folder}: {error.strerror}. Name another folder."
+        ) from error
+    return os.path.abspath(folder)
+
+
+def with_tool_cache(command: Command, folder: str, own: Collection[str]) -> Command:
+    """Point a command's caches into the folder, except for the variables that are its `own`."""
+    seen_as = folder = os.path.abspath(folder)
+    if command.engine != "none":
+        seen_as = _IN_CONTAINER
+        command = command.with_engine_args([_mount(command.engine, folder)])
+    paths = {name: os.path.normpath(f"{seen_as}/{leaf}") for name, leaf in _FOLDERS.items()}
+    return command.with_env({name: path for name, path in paths.items() if name not in own})
+
+
+def filled_own_cache(home: str) -> int:
+    """Return the MiB that a step has put into its ~/.cache, if they are worth keeping; else 0."""
+    cache = os.path.join(home, ".cache")
+    return size_of_folder(cache) // _WORTH_KEEPING if os.path.isdir(cache) else 0
+
+
+def _mount(engine: str, folder: str) -> str:
+    if engine == "udocker":
+        return f"--volume={folder}:{_IN_CONTAINER}"
+    fields = io.StringIO()  # the value is CSV, so that a path may hold commas and quotes
+    csv.writer(fields).writerow(["type=bind", f"source={folder}", f"destination={_IN_CONTAINER}"])
+    return f"--mount={fields.getvalue().removesuffix(chr(13) + chr(10))}"
