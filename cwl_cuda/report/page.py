@@ -44,8 +44,10 @@ def render_page(report: Report) -> str:
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    title = _text(report.workflow or "CWL run")
-    failures = "\n".join(map(escape, [*describe_failures(report), *describe_samples(report)[1:]]))
+    title, samples = _text(report.workflow or "CWL run"), describe_samples(report)
+    failures = "\n".join(
+        map(escape, [*describe_failures(report), *(samples if samples[1:] else ())])
+    )
     picture = timeline.timeline(report)
     tools = (_row(cells) for cells in table.tool_rows(report))
     sections = {
@@ -67,7 +69,7 @@ def render_page(report: Report) -> str:
 <title>{title}: GPU report</title><style>{style}</style></head><body>
 <h1>{title}</h1><p>{_text(" · ".join(_facts(report)))}</p>
 {f"<p><code>{_text(report.command)}</code></p>" if report.command else ""}
-<p>{_text(" ".join([*describe_samples(report)[:1], report.summary()]))}</p>
+<p>{_text(" ".join([*samples[:1], report.summary()]))}</p>
 {body}
 <script>{script}</script></body></html>
 """
