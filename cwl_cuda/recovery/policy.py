@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cwl_cuda.base import causes
+from cwl_cuda.base.log import plural
 from cwl_cuda.request.model import Need
 
 DEFAULT_RETRIES = 2
@@ -40,6 +41,9 @@ class Failure:
     largest_mib: int | None = None  # the memory of the back end's largest GPU
     gpu_count: int = 0  # how many GPUs it had
     most_gpus: int = 0  # and how many its range could have
+    asked_mib: int | None = None  # the GPU memory that its first attempt asked for
+    # Any of its GPUs may be the cause, and it cannot avoid them all.
+    is_cornered: bool = False
     rejected_uuids: bool = False  # it read its mask as numbers
     has_other_model: bool = False  # whether a GPU of another model fits it
     used_other_gpus: bool = False  # it was seen on a GPU that it was not given
@@ -101,6 +105,8 @@ def _remedy(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> Pla
             return Plan("with indices in CUDA_VISIBLE_DEVICES", need, is_free=True)
         case causes.GPU_MODEL if failure.has_other_model:
             return Plan("on another model of GPU", need, is_free=True)
+        case causes.GPU_FAULT | causes.GPU_MODEL if fewer := _fewer_gpus(failure):
+            return fewer
         case causes.STALLED:
             return Plan("on another GPU, if one fits", need)
         case causes.GPU_MEMORY if failure.used_other_gpus:
@@ -129,6 +135,18 @@ def _remedy(failure: Failure, rules: Rules, fits: Callable[[Need], bool]) -> Pla
     return Plan(_ADVICE[failure.cause])
 
 
+def _fewer_gpus(failure: Failure) -> Plan | None:
+    """Halve a range that held every GPU that fits it, so that it can get away from the bad one."""
+    need = failure.need
+    if not (need.gpu and failure.is_cornered):
+        return None
+    count = max(failure.gpu_count // 2, need.gpu.count_min, 1)
+    if count >= failure.gpu_count:
+        return None
+    fewer = replace(need, gpu=replace(need.gpu, count_max=count))
+    return Plan(f"with at most {plural(count, 'GPU')}", fewer, is_free=True)
+
+
 def _more_gpu_memory(failure: Failure, fits: Callable[[Need], bool]) -> Plan:
     need, had = failure.need, failure.gpu_mib
     less = "Give it a smaller input, or run it where there is a larger GPU."
@@ -142,10 +160,10 @@ def _more_gpu_memory(failure: Failure, fits: Callable[[Need], bool]) -> Plan:
     if had and (failure.largest_mib or 0) >= least and fits(larger):
         return Plan(f"on a GPU with more than {had} MiB", larger)
     count = min(2 * failure.gpu_count, failure.most_gpus)
-    if count > failure.gpu_count and fits(
-        more := replace(need, gpu=replace(alone, count_min=count))
-    ):
-        return Plan(f"with at least {count} GPUs", more, is_free=True)
+    for vram in (alone.vram_mib, failure.asked_mib):  # there may be too few of the larger cards
+        more = replace(alone, count_min=count, count_max=max(count, alone.count_max), vram_mib=vram)
+        if count > failure.gpu_count and fits(replace(need, gpu=more)):
+            return Plan(f"with at least {count} GPUs", replace(need, gpu=more), is_free=True)
     if had is None or failure.largest_mib is None:
         return Plan(f"No card is enough, of those whose size is known. {less}")
     return Plan(f"No card is enough: it had {had} MiB to itself, and no larger one fits it. {less}")

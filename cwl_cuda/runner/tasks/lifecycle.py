@@ -44,7 +44,7 @@ from cwl_cuda.runner.tasks.execution import Execution
 from cwl_cuda.runner.tasks.images import Images
 from cwl_cuda.runner.tasks.output_tail import OutputTail
 from cwl_cuda.runner.tasks.preparation import Gate, Preparations
-from cwl_cuda.runner.tasks.retries import Decisions, Retries, blamed
+from cwl_cuda.runner.tasks.retries import Decisions, Retries
 from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
 from cwl_cuda.runner.tasks.task import Attempt, Observer, Task
 from cwl_cuda.runner.tasks.throttle import Throttle
@@ -385,7 +385,7 @@ class Lifecycle:
         if failed.folder and task.call.context.rm_tmpdir:
             remove_tree(failed.folder)
         step = self._add_attempt(task, need, time.time())
-        step.avoid_gpus = failed.step.avoid_gpus.union(blamed(failed))
+        step.avoid_gpus = self._retries.gpus_to_avoid(failed)
         lost = failed.outcome and failed.outcome.cause == CLUSTER and failed.outcome.host
         step.avoid_hosts = failed.step.avoid_hosts.union([lost] if lost else [])
         self.tasks.move(task, State.PAUSED if plan.pause else State.NEW, first=True)

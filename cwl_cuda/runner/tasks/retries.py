@@ -98,10 +98,23 @@ class Retries:
                 decisions.append((task, self._plan(task)))
         return decisions
 
+    def gpus_to_avoid(self, failed: Attempt) -> frozenset[GpuRecord]:
+        """Return the GPUs that the step has failed on, or only the latest if that leaves none."""
+        every = failed.step.avoid_gpus.union(latest := blamed(failed))
+        leaves_none = latest and not self._backend.can_avoid(failed.step, every)
+        return frozenset(latest) if leaves_none else every
+
+    def _is_cornered(self, attempt: Attempt) -> bool:
+        gpus = blamed(attempt)
+        if attempt.cause == GPU_MODEL:
+            return len({gpu.name for gpu in gpus}) > 1
+        return len(gpus) > 1 and not self._backend.can_avoid(attempt.step, gpus)
+
     def _plan(self, task: Task) -> Plan:
         attempt, backend = task.attempts[-1], self._backend
         step, outcome, cause = attempt.step, attempt.outcome or Outcome(), _cause(attempt)
         sizes = backend.gpu_memory(step, outcome) if cause == GPU_MEMORY else (None, None)
+        first = task.attempts[0].step
         failure = Failure(
             cause=cause,
             need=step.need,
@@ -110,7 +123,9 @@ class Retries:
             gpu_mib=sizes[0],
             largest_mib=sizes[1],
             gpu_count=step.gpu_count,
-            most_gpus=step.fit.count_max,
+            most_gpus=first.fit.count_max,
+            asked_mib=first.need.gpu.vram_mib if first.need.gpu else None,
+            is_cornered=self._is_cornered(attempt),
             rejected_uuids=_rejected_uuids(attempt),
             has_other_model=cause == GPU_MODEL and backend.avoid_model(step, outcome.gpus),
             used_other_gpus=bool(outcome.other_uuids),

@@ -282,6 +282,28 @@ def test_a_range_that_runs_out_of_memory_under_fair_gets_more_gpus(cli):
     assert result.code == 0 and min(len(entry["uuids"]) for entry in reported().values()) > 2
 
 
+def test_a_range_returns_to_small_cards_if_the_large_ones_are_too_few(cli):
+    script = f"case $CWL_CUDA_DEVICES in *,*,*,*) ;; *) {OUT_OF_GPU_MEMORY};; esac"
+    argv = ("--simulate", cards(40, 40, 40, 40, 80, 80), "--gpu-count", "fair", *KEEP_GOING)
+    assert cli(*argv, scatter(script, 6, requirements=gpus(1, 4))).code == 0
+
+
+@pytest.mark.parametrize("bad", "ad")
+def test_a_range_that_had_every_gpu_gets_away_from_the_bad_one(cli, bad):
+    path = scatter(f"! {on(bad)} || {ECC}", 3, requirements=gpus(1, 4))
+    assert cli("--simulate", machine(), *KEEP_GOING, path).code == 0
+    assert not any(f"GPU-{bad}" in entry["uuids"] for entry in reported().values())
+
+
+def test_a_range_that_had_two_models_finds_the_one_that_its_build_supports(cli):
+    content = json.loads(Path(machine()).read_text())
+    content["gpus"][3] |= {"name": "NVIDIA H100", "compute_capability": "9.0"}
+    says = "echo 'CUDA error: no kernel image is available for execution on the device' >&2"
+    path = document(tool(f"! {on(*'abc')} || {{ {says}; exit 1; }}", gpus(1, 4)))
+    assert cli("--simulate", write("machine.json", content), *REPORT, path).code == 0
+    assert only()["uuids"] == ["GPU-d"]
+
+
 def test_a_tool_that_reads_its_mask_as_numbers_gets_indices(cli):
     script = f"{sys.executable} -c 'import os; print(int(os.environ[\"CUDA_VISIBLE_DEVICES\"]))'"
     result = cli("--simulate", machine(), *REPORT, scatter(script, 3))
