@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -68,13 +68,15 @@ def change_steps(process: Process, settings: Settings) -> dict[str, dict[str, st
     return written
 
 
-def change_command(command: Command, tool: GpuTool, settings: Settings) -> Command:
+def change_command(
+    command: Command, tool: GpuTool, settings: Settings, preserved: Collection[str]
+) -> Command:
     """Apply the overrides, and --tool-cache, that cwltool's job does not know of."""
     if "time" in tool.changes:
         command = replace(command, time_limit=tool.changes["time"] or None)
     if settings.tool_cache:
         declared: Any = (tool.get_requirement("EnvVarRequirement")[0] or {}).get("envDef", ())
-        own = [each["envName"] for each in declared]
+        own = [*(each["envName"] for each in declared), *preserved]
         command = with_tool_cache(command, settings.tool_cache, own)
     command = command.with_env(tool.changes.get("env", {}))
     return command.with_engine_args(engine_args_of(tool, settings))

@@ -115,7 +115,7 @@ class KeyMaker:
         return Job(
             inputs={name: preview.joborder.get(name) for name in tool.input_ports},
             command=list(map(str, preview.command_line)),
-            environment=_preserved_variables(context)
+            environment=preserved_variables(context)
             | preview.environment
             | tool.changes.get("env", {}),
             staged=sorted(
@@ -164,7 +164,8 @@ class KeyMaker:
         return contents, paths
 
 
-def _preserved_variables(context: Any) -> dict[str, str]:
+def preserved_variables(context: Any) -> dict[str, str]:
+    """Return the runner's variables that the user passes on to steps."""
     names = set(context.preserve_environment or ())
     if context.preserve_entire_environment:
         names.update(name for name in os.environ if not _SESSION_VARIABLE.fullmatch(name))

@@ -16,6 +16,7 @@ from cwl_cuda.runner.cwl.shims.provenance import Provenance
 from cwl_cuda.runner.cwl.tool_cache import filled_own_cache
 from cwl_cuda.runner.cwl.workspace import Folders
 from cwl_cuda.runner.results.cache import CacheError
+from cwl_cuda.runner.results.keying import preserved_variables
 from cwl_cuda.runner.results.links import settle_links
 from cwl_cuda.runner.results.reuse import Hit
 from cwl_cuda.runner.tasks.output_tail import Secrets
@@ -152,7 +153,8 @@ class Execution:
 
     def _ask_backend(self, command: Command) -> Outcome:
         attempt, step, backend = self._attempt, self._attempt.step, self._backend
-        command = change_command(command, attempt.task.tool, backend.settings)
+        preserved = preserved_variables(attempt.task.call.context)
+        command = change_command(command, attempt.task.tool, backend.settings, preserved)
         attempt.in_backend, attempt.captured = True, (command.stdout, command.stderr)
         try:
             is_over = backend.ending or step.cancelled

@@ -130,6 +130,12 @@ def test_the_tool_cache_is_advised_checked_and_not_in_the_key(cli, journal):
     assert not cli("--tool-cache", "t", path).warnings and Path("t/model").exists()
 
 
+def test_the_tool_cache_leaves_a_preserved_variable(cli, monkeypatch):
+    monkeypatch.setenv("HF_HOME", "/models")
+    argv = ("--preserve-environment", "HF_HOME", "--tool-cache", "t")
+    assert cli(*argv, document(tool("echo $HF_HOME"))).printed == "/models"
+
+
 def test_variables_add_up_and_are_in_the_key(cli):
     site = write("site.yml", "steps:\n  '*':\n    env: {A: 1, B: x y}\n")
     argv = ("--cachedir", "cache", "--gpu-config", site, document(tool('echo "$A|$B|$C"')))
