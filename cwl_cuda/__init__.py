@@ -20,9 +20,10 @@ from typing import TYPE_CHECKING, Any
 from cwl_cuda.uncompiled import prefer_source
 
 if TYPE_CHECKING:
-    from cwl_cuda.backends.base import Backend, Fit, Outcome, Step
+    from cwl_cuda.backends.base import Backend, Finding, Fit, Outcome, Step
     from cwl_cuda.backends.local.backend import LocalBackend
     from cwl_cuda.base.errors import CwlCudaError
+    from cwl_cuda.base.options import Option
     from cwl_cuda.base.settings import Settings
     from cwl_cuda.hardware.load import discover, load_machine
     from cwl_cuda.hardware.machine import Gpu, Machine
@@ -38,6 +39,7 @@ __all__ = [
     "Backend",
     "Command",
     "CwlCudaError",
+    "Finding",
     "Fit",
     "Gpu",
     "GpuExecutor",
@@ -46,6 +48,7 @@ __all__ = [
     "LocalBackend",
     "Machine",
     "Need",
+    "Option",
     "Outcome",
     "Placement",
     "Settings",
@@ -58,9 +61,10 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "backends.base": ("Backend", "Fit", "Outcome", "Step"),
+    "backends.base": ("Backend", "Finding", "Fit", "Outcome", "Step"),
     "backends.local.backend": ("LocalBackend",),
     "base.errors": ("CwlCudaError",),
+    "base.options": ("Option",),
     "base.settings": ("Settings",),
     "hardware.load": ("discover", "load_machine"),
     "hardware.machine": ("Gpu", "Machine"),

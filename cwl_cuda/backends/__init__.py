@@ -6,7 +6,7 @@ step got, and an `Outcome` says how its command ended.
 
 - `base` defines `Backend` and these types. `queue` is its default queue.
 - `stop` tells all steps that the run is ending.
-- `local` runs steps on this host, and `slurm` runs them on a cluster.
+- `local` runs steps on this host, and `slurm` on a cluster, with the help of `remote`.
 - `menu_fit` matches a need to an instance type.
 - `single` runs one command without a workflow.
 """

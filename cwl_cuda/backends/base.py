@@ -8,9 +8,9 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from cwl_cuda.backends.queue import Shortage, StepQueue
 from cwl_cuda.backends.stop import Stop
@@ -91,6 +91,7 @@ class Step:
     avoid_hosts: frozenset[str] = frozenset()
     by_index: bool = False  # its tool has failed on UUIDs, so it is given indices
     cancelled: bool = False  # set while `run` lasts, to end this one step as a stop would
+    keep_job: Callable[[Any], None] | None = None  # see `Backend.adopt`
     grant: Grant | None = None  # set by `ready`, where the back end knows the GPUs by then
 
 
@@ -118,6 +119,17 @@ class Outcome:
     unasked_gpus: int = 0  # the number of GPUs that it used without requesting any
 
 
+OK, NOTE, WARN, FAIL = "ok", "note", "WARN", "FAIL"
+
+
+class Finding(NamedTuple):
+    """One line of `doctor`. FAIL means that no GPU step can run, or not in the given image."""
+
+    level: str
+    subject: str
+    text: str
+
+
 class Backend(abc.ABC):
     """Decides when steps start, and runs their commands. Each run has its own instance.
 
@@ -131,6 +143,8 @@ class Backend(abc.ABC):
     draining = False  # see `drain`
     poll_seconds = 0.05
     cachedir: str | None = None  # set before `open`
+    plan_key: str | None = None  # the name under which `plan` shows what `Backend.plan` returns
+    adopts = False  # whether it has `adopt` and `discard`
 
     def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
         self.settings = settings
@@ -138,8 +152,19 @@ class Backend(abc.ABC):
         self.max_cores = max_cores  # --parallel-max, or 0
         self.stop = Stop()
         self.max_running = 16  # steps, under --parallel
+        self.kept_jobs: Callable[[], list[Any]] = list  # returns all that `keep_job` has stored
         self._queue: StepQueue[Step] = StepQueue()
         self._running: set[Step] = set()
+
+    @classmethod
+    def check(cls, settings: Settings) -> Iterable[Finding] | None:
+        """Return the findings of `doctor`, or None to have this host checked instead."""
+        return None
+
+    @classmethod
+    def plan(cls, settings: Settings, steps: Sequence[tuple[str, Need, int]]) -> Sequence[Any]:
+        """Return what each step would submit, given its name, need and number of GPUs."""
+        return [None] * len(steps)
 
     @property
     def ending(self) -> bool:
@@ -206,6 +231,18 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def run(self, step: Step, command: Command) -> Outcome:
         """Run the command to its end, or until `self.stop` or `step.cancelled` is set."""
+
+    def adopt(self, step: Step, job: Any) -> str | None:
+        """Take over a killed run's job, so that `run` waits for it. Else return why not.
+
+        `job` is the JSON value that `run` gave to `step.keep_job` before it submitted the job.
+        Like `discard`, this may be called in any thread.
+        """
+        return "the back end cannot adopt it"
+
+    def discard(self, jobs: Sequence[Any]) -> list[str]:
+        """Cancel jobs of a killed run. Return the ids of those that had not ended."""
+        return []
 
     def release(self, step: Step) -> None:
         """Take back what `ready` gave the step, whether or not it ran."""
@@ -311,10 +348,15 @@ def use_once(not_run: set[Step], step: Step) -> None:
 
 def load_backend(settings: Settings, *, parallel: bool, max_cores: int) -> Backend:
     """Return the back end that the settings name."""
+    return backend_class(settings)(settings, parallel=parallel, max_cores=max_cores)
+
+
+def backend_class(settings: Settings) -> type[Backend]:
+    """Return the class of the back end that the settings name."""
     kind = load_plugin("cwl_cuda.backends", settings.backend, "back end")
     if not (isinstance(kind, type) and issubclass(kind, Backend)) or kind.__abstractmethods__:
         raise CwlCudaError(
             f"the back end {settings.backend!r} is not a subclass of cwl_cuda.Backend with a "
             "`run` method. Fix the plugin, or choose another with --backend."
         )
-    return kind(settings, parallel=parallel, max_cores=max_cores)
+    return kind

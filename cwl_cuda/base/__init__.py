@@ -3,8 +3,9 @@
 - `errors`, `log`: errors and log messages for users.
 - `values`, `cpulist`, `links`: parsers for sizes, times, CPU lists and GPU link types.
 - `files`, `yamlfile`: reading and writing files, with errors that give the line.
-- `settings`: all options. `site` reads site files, which hold defaults and GPU overrides.
-- `step_changes`: per-step overrides. `arguments`: extra arguments for sbatch and container engines.
+- `settings`: all options, with those of back ends from `options`.
+- `site` reads site files, which hold defaults and GPU overrides.
+- `step_changes`: per-step overrides. `arguments`: extra arguments for other programs.
 - `processes`, `marks`: finding all the processes of a step.
 - `causes`, `background`, `plugins`: failure causes, threads and entry points.
 """

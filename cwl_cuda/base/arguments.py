@@ -1,10 +1,11 @@
-"""Options whose values are arguments for another program: --engine-args and --sbatch."""
+"""Options whose values are arguments for another program, such as --engine-args."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
-ARGUMENT_OPTIONS = ("--engine-args", "--sbatch")
+from cwl_cuda.base.options import argument_keys
+
 _GRANT_FLAGS = ("--gpus", "--cpuset-cpus", "--cpuset-mems", "--privileged", "--no-nv")
 _TRACKING_FLAGS = ("--name", "--cidfile", "--detach", "-d")
 _MOUNT_FLAGS = ("-v", "--volume", "-B", "--bind", "--mount")
@@ -19,12 +20,13 @@ _GRANT_VALUE = re.compile(
 
 
 def attach_arguments(argv: list[str]) -> list[str]:
-    """Rewrite `--sbatch VALUE` as `--sbatch=VALUE`, or argparse would read VALUE as an option."""
+    """Rewrite `--engine-args VALUE` with `=`, or argparse would read VALUE as an option."""
+    flags = [f"--{key}" for key in argument_keys()]
 
     def joined() -> Iterator[str]:
         arguments = iter(argv)
         for argument in arguments:
-            value = next(arguments, None) if argument in ARGUMENT_OPTIONS else None
+            value = next(arguments, None) if argument in flags else None
             yield argument if value is None else f"{argument}={value}"
 
     return list(joined())
@@ -72,36 +74,3 @@ def without_replaced_mounts(arguments: list[str]) -> list[str]:
     targets = [mount and (mount[1] or mount[2]).rstrip("/") for mount in mounts]
     kept = (n for n, target in enumerate(targets) if not (target and target in targets[n + 1 :]))
     return [argument for n in kept for argument in groups[n]]
-
-
-# The sbatch options that would break job tracking, each with its shortest abbreviation and its
-# one-letter form.
-_OWN_SBATCH = {
-    "--array": ("--ar", "-a"),
-    "--wrap": ("--wr", None),
-    "--output": ("--ou", "-o"),
-    "--error": ("--er", "-e"),
-    "--input": ("--inp", "-i"),
-    "--comment": ("--comm", None),
-    "--wait": ("--wait", "-W"),
-    "--test-only": ("--te", None),
-    "--requeue": ("--req", None),
-    "--quiet": ("--qu", "-Q"),
-    "--help": ("--he", "-h"),
-    "--usage": ("--usa", None),
-    "--version": ("--vers", "-V"),
-}
-
-
-def sbatch_options(text: str) -> str:
-    """Validate the user's extra options for sbatch."""
-    arguments = split_arguments(text)
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        flag = argument.partition("=")[0] if argument.startswith("--") else argument[:2]
-        for name, (shortest, letter) in _OWN_SBATCH.items():
-            if flag == letter or (flag.startswith(shortest) and name.startswith(flag)):
-                raise ValueError(f"{name} would break the tracking of the jobs. Leave it out.")
-        takes_value = before.startswith("-") and "=" not in before
-        if argument in (":", "--") or not (argument.startswith("-") or takes_value):
-            raise ValueError(f"{argument!r} is not an option. Write them as in --account=NAME.")
-    return text

@@ -1,17 +1,25 @@
-"""Loading policies and back ends from entry points."""
+"""Loading policies, back ends and their options from entry points."""
 
 import functools
+from importlib.metadata import entry_points
 from typing import Any
 
 from cwl_cuda.base.errors import CwlCudaError
 
 
+def _points(group: str) -> dict[str, Any]:
+    return {point.name: point for point in entry_points(group=group)}
+
+
+def plugin_names(group: str) -> list[str]:
+    """Return the names that are registered in a group."""
+    return sorted(_points(group))
+
+
 @functools.cache
 def load_plugin(group: str, name: str, what: str) -> Any:
     """Return what is registered under the name, which may be in upper case."""
-    from importlib.metadata import entry_points  # slow to import, and a Slurm job needs none
-
-    points = {point.name: point for point in entry_points(group=group)}
+    points = _points(group)
     point = points.get(name) or points.get(name.lower())
     if point is None:
         raise CwlCudaError(

@@ -12,37 +12,29 @@ from typing import Any, TypeVar
 
 from cwl_cuda.base import arguments, values
 from cwl_cuda.base.errors import CwlCudaError, suggest
+from cwl_cuda.base.options import Option, backend_options, spelled
 from cwl_cuda.base.site import SYSTEM_FILE, USER_CAP, GpuOverride, read_site_file, site_files
 from cwl_cuda.base.step_changes import StepChange, for_step, parse_changes
 
 T = TypeVar("T")
 
-# joined from the site files, the environment and the command line
-ADDED_UP = ("engine_args", "sbatch")
 
-
-@dataclass(frozen=True)
-class Option:
-    """How a setting is read and described. One without a metavar is a switch."""
-
-    parse: Callable[[str], Any]
-    metavar: str | None
-    help: str
-
-
-def _option(default: T, parse: Callable[[str], Any], metavar: str | None, text: str) -> T:
-    return field(default=default, metadata={"option": Option(parse, metavar, text)})
+def _option(
+    default: T, parse: Callable[[str], Any], metavar: str | None, text: str, **kind: bool
+) -> T:
+    option = Option(parse, metavar, text, default, **kind)
+    return field(default=default, metadata={"option": option})
 
 
 def _file(metavar: str, text: str) -> Any:
-    return _option(None, str, metavar, text)
+    return _option(None, str, metavar, text, is_path=True)
 
 
 def _switch(text: str) -> bool:
     return _option(False, values.flag, None, text)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False)
 class Settings:
     """Every option's value. `Settings.load` also reads the environment and the site files."""
 
@@ -88,7 +80,7 @@ class Settings:
         for_step,
         "'GLOB:key=value,...'",
         "Change the steps whose names match: gpus, vram, share, model, cores, ram, time, retries, "
-        "parallel, env, image, engine-args, sbatch. May be repeated.",
+        "parallel, env, image, engine-args, and a back end's arguments. May be repeated.",
     )
     max_gpus: int | None = _option(
         None, values.whole(1), "N", "The most that this run holds at once."
@@ -137,46 +129,32 @@ class Settings:
         arguments.engine_args,
         "'ARGUMENTS'",
         "More arguments for the container engine. They add up.",
+        is_arguments=True,
     )
     scrub_gpus: bool = _switch("Overwrite a GPU's free memory before its lease is released.")
     gpu_report: str | None = _file("RUN.json", "Record placements and usage in this file.")
-    backend: str = _option("local", str, "local|slurm|srun|PLUGIN", "Where steps run.")
+    backend: str = _option("local", str, "NAME", "Where steps run: on this host, or on a cluster.")
     instance_types: str | None = _file("FILE_OR_URL", "A menu of Arvados InstanceTypes.")
     preemptible: bool = _switch("Choose among the menu's preemptible types.")
     reserve_ram: int = _option(0, values.mebibytes, "SIZE", "RAM to leave free on an instance.")
     reserve_ram_per_core: int = _option(
         0, values.mebibytes, "SIZE", "The same, for each of a step's cores."
     )
-    slurm_max_jobs: int = _option(
-        100, values.whole(1), "N", "The most jobs to have in Slurm's queue."
-    )
-    sbatch: str | None = _option(
-        None, arguments.sbatch_options, "'ARGUMENTS'", "More options for sbatch. They add up."
-    )
-    slurm_memory: str = _option(
-        "total",
-        values.one_of("total", "per-cpu", "none"),
-        "total|per-cpu|none",
-        "How ramMin is sent.",
-    )
-    slurm_poll: float = _option(
-        1.0,
-        values.at_least(0.1, values.seconds),
-        "TIME",
-        "The least time between two calls of squeue.",
-    )
-    slurm_prologue: str | None = _file("FILE", "A script that each job sources first.")
 
+    # The values of the options that back ends bring. Each can be read as an attribute too.
+    of_backends: tuple[tuple[str, Any], ...] = ()
     overrides: tuple[GpuOverride, ...] = field(default=(), repr=False)
     step_changes: tuple[StepChange, ...] = field(default=(), repr=False)  # before `for_step`
     max_gpus_per_user: int | None = field(default=None, repr=False)
-    # The options that the user did not set. A Slurm node takes them from its own site files.
+    # The options that the user did not set. A cluster's node takes them from its own site files.
     unset: frozenset[str] = field(default=frozenset(), repr=False)
 
-    def __post_init__(self) -> None:
-        checked = {name: getattr(self, name) for name, o in OPTIONS.items() if o.parse is not str}
-        for name, value in _parse_all(checked, str).items():
-            object.__setattr__(self, name, value)
+    def __init__(self, **given: Any) -> None:
+        own = {each.name: given.pop(each.name, each.default) for each in fields(self)}
+        own |= _parse_all({n: own[n] for n, o in _OWN.items() if o.parse is not str}, str)
+        defaults = {name: option.default for name, option in backend_options().items()}
+        theirs = defaults | dict(own["of_backends"]) | _parse_all(given, str)
+        vars(self).update(theirs | own, of_backends=tuple(theirs.items()))
         if self.machine and self.simulate:
             raise CwlCudaError(
                 "--machine and --simulate exclude each other. Use --machine to describe this "
@@ -186,27 +164,31 @@ class Settings:
     @classmethod
     def load(cls, **options: object) -> Settings:
         """Return the settings. `options` override the environment, which overrides site files."""
-        environment = {name: os.environ.get(variable(name)) or None for name in OPTIONS}
+        environment = {name: os.environ.get(variable(name)) or None for name in all_options()}
         from_environment = _parse_all(environment, variable)
         inherited = parse_changes(from_environment.pop("for_step", ""))
         given = _merge(_parse_all(options, lambda name: f"--{spelled(name)}"), from_environment)
-        parsers = {spelled(name): o.parse for name, o in OPTIONS.items() if name != "gpu_config"}
+        allowed = {spelled(name): o for name, o in all_options().items() if name != "gpu_config"}
         defaults: dict[str, Any] = {}
         overrides: tuple[GpuOverride, ...] = ()
         changes: tuple[StepChange, ...] = ()
         for path in site_files(given.get("gpu_config")):
-            site = read_site_file(path, parsers)
+            site = read_site_file(path, allowed)
             defaults = _merge(site.options, defaults)
             overrides += site.overrides
             named = path == given.get("gpu_config")  # the default files serve many workflows
             changes += tuple(replace(c, source=path if named else None) for c in site.step_changes)
-        unset = frozenset(OPTIONS.keys() - given.keys())
+        unset = frozenset(all_options().keys() - given.keys())
         return cls(
             **_merge(given, defaults),
             overrides=overrides,
             step_changes=changes + inherited,
             unset=unset,
         )
+
+    def get(self, name: str) -> Any:
+        """Return the value of an option that a back end brings."""
+        return getattr(self, name)
 
     def gpu_cap(self) -> tuple[int, str] | None:
         """Return the most GPUs that one step can have, and the setting that imposes the limit."""
@@ -218,15 +200,15 @@ class Settings:
 
     def given(self) -> dict[str, Any]:
         """Return the options that the user set, for `load` on another host."""
-        return {name: getattr(self, name) for name in OPTIONS if name not in self.unset}
+        return {name: getattr(self, name) for name in all_options() if name not in self.unset}
 
 
-OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
+_OWN: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
 
 
-def spelled(name: str) -> str:
-    """Return a setting's name as an option and a site-file key."""
-    return name.replace("_", "-")
+def all_options() -> dict[str, Option]:
+    """Return every option by its name in Settings. A back end cannot replace one of our own."""
+    return _OWN | {name: option for name, option in backend_options().items() if name not in _OWN}
 
 
 def variable(name: str) -> str:
@@ -237,11 +219,11 @@ def variable(name: str) -> str:
 def _parse_all(raw: dict[str, Any], place: Callable[[str], str]) -> dict[str, Any]:
     parsed = {}
     for name, value in raw.items():
-        if name not in OPTIONS:
-            raise CwlCudaError(f"unknown option {name!r}. {suggest(name, OPTIONS)}")
+        if name not in all_options():
+            raise CwlCudaError(f"unknown option {name!r}. {suggest(name, all_options())}")
         try:
             if value is not None:
-                parsed[name] = OPTIONS[name].parse(
+                parsed[name] = all_options()[name].parse(
                     "\n".join(value) if isinstance(value, list | tuple) else str(value)
                 )
         except ValueError as error:
@@ -253,11 +235,11 @@ def _merge(upper: dict[str, Any], lower: dict[str, Any]) -> dict[str, Any]:
     """Merge two sets of options. Those in `upper` win.
 
     `machine` and `simulate` are alternatives, so either one in `upper` removes both from `lower`.
-    The options in `ADDED_UP` are concatenated.
+    Arguments for other programs are concatenated.
     """
     if "machine" in upper or "simulate" in upper:
         lower = {
             name: value for name, value in lower.items() if name not in ("machine", "simulate")
         }
-    both = [name for name in ADDED_UP if name in lower and name in upper]
+    both = [n for n, o in all_options().items() if o.is_arguments and n in lower and n in upper]
     return lower | upper | {name: f"{lower[name]} {upper[name]}" for name in both}

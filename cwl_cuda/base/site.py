@@ -1,7 +1,7 @@
 """Reads site files, which hold option defaults and corrections to the discovered hardware."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +12,14 @@ from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import suggest
 from cwl_cuda.base.files import read_text
 from cwl_cuda.base.log import logger
-from cwl_cuda.base.step_changes import ARGUMENT_KEYS, KEYS, StepChange, check_key, parse_changes
+from cwl_cuda.base.options import Option, argument_keys
+from cwl_cuda.base.step_changes import StepChange, check_key, parse_changes, step_keys
 from cwl_cuda.base.yamlfile import Node, parse_yaml
 
 VERSION = 1
 MAX_NUMA_NODE = 4095
 SYSTEM_FILE = "/etc/cwl-cuda/config.yml"
 USER_CAP = "max-gpus-per-user"
-_PATHS = ("samples", "machine", "simulate", "instance-types", "slurm-prologue")
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def site_files(named: str | None) -> list[str]:
     return [path for path in usual if os.path.exists(path)] + ([named] if named else [])
 
 
-def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> SiteFile:
-    """Read a site file that may set the options in `parsers`."""
+def read_site_file(path: str, allowed: Mapping[str, Option]) -> SiteFile:
+    """Read a site file that may set the options in `allowed`."""
     root = parse_yaml(read_text(path, "site file"), path)
     if root.value is None:
         return SiteFile({})
@@ -57,7 +57,7 @@ def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> Si
     options: dict[str, Any] = {}
     overrides: list[GpuOverride] = []
     changes: list[StepChange] = []
-    known = ["version", "gpus", "steps", USER_CAP, *parsers]
+    known = ["version", "gpus", "steps", USER_CAP, *allowed]
     for each in root.key_nodes():
         if (name := _usual_spelling(str(each.value))) not in known:
             raise each.error(f"unknown key {each.value!r}. {suggest(name, known)}")
@@ -72,11 +72,13 @@ def read_site_file(path: str, parsers: Mapping[str, Callable[[str], Any]]) -> Si
             options["max_gpus_per_user"] = node.parse(values.whole(1))
         elif name == USER_CAP:
             logger.warning("%s: %s is read only from %s.", node.where, name, SYSTEM_FILE)
-        elif name in parsers:
-            value = (node.parse_arguments if name in ARGUMENT_KEYS else node.parse)(parsers[name])
+        elif name in allowed:
+            value = (node.parse_arguments if name in argument_keys() else node.parse)(
+                allowed[name].parse
+            )
             if name == "tool-cache":  # it need not exist yet
                 value = os.path.join(os.path.dirname(os.path.abspath(path)), value)
-            elif name in _PATHS:
+            elif allowed[name].is_path:
                 beside = os.path.join(os.path.dirname(os.path.abspath(path)), value)
                 value = beside if os.path.exists(beside) else value
             options[name.replace("-", "_")] = value
@@ -106,8 +108,8 @@ def _step_change(glob: str, entry: Node) -> StepChange:
         if node and name == "env" and isinstance(node.value, dict | list):
             written += ((name, line) for line in _variable_lines(node))
         elif node:
-            read = node.parse_arguments if name in ARGUMENT_KEYS else node.parse
-            read(KEYS[name])
+            read = node.parse_arguments if name in argument_keys() else node.parse
+            read(step_keys()[name])
             written.append((name, read(str)))
     return StepChange(glob, tuple(written))
 
@@ -119,5 +121,5 @@ def _variable_lines(node: Node) -> list[str]:
     else:
         items = node.items()
     for item in items:
-        item.parse(KEYS["env"])
+        item.parse(step_keys()["env"])
     return [item.parse(str) for item in items]

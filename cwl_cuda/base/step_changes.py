@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from cwl_cuda.base import arguments, values
 from cwl_cuda.base.errors import nearest, suggest
+from cwl_cuda.base.options import argument_keys, backend_options, spelled
 
 
 def _gpus(text: str) -> tuple[int, int]:
@@ -41,7 +42,7 @@ def _image(text: str) -> str:
     return text
 
 
-KEYS: dict[str, Callable[[str], Any]] = {
+_KEYS: dict[str, Callable[[str], Any]] = {
     "gpus": _gpus,
     "vram": values.mebibytes,
     "share": values.flag,
@@ -54,7 +55,6 @@ KEYS: dict[str, Callable[[str], Any]] = {
     "env": _variables,
     "image": _image,
     "engine-args": arguments.engine_args,
-    "sbatch": arguments.sbatch_options,
 }
 _FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" hints
     "vramMin": "vram",
@@ -68,13 +68,17 @@ _FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" h
     "memory": "ram",
     "timelimit": "time",
 }
-ARGUMENT_KEYS = ("engine-args", "sbatch")
 _QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
-# A comma ends a value. In engine-args, sbatch and env, one of our keys must follow it for that.
-_ANY_KEY = "|".join(KEYS).replace("-", "[-_]")
-_PAIR = re.compile(
-    rf"\s*(engine[-_]args|sbatch|env)\s*=(.*?)(?:,(?=\s*(?:(?:{_ANY_KEY})\s*=|$))|$)|([^,]+)(?:,|$)"
-)
+
+
+def step_keys() -> dict[str, Callable[[str], Any]]:
+    """Return each key's parser, with the keys that back ends bring."""
+    options = backend_options().items()
+    return _KEYS | {spelled(name): option.parse for name, option in options if option.is_arguments}
+
+
+def _any_of(keys: Iterable[str]) -> str:
+    return "|".join(keys).replace("-", "[-_]")
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,8 @@ class StepChange:
 def check_key(key: str) -> str:
     """Return a key's usual spelling."""
     name = key.strip().replace("_", "-")
-    if name not in KEYS:
-        raise ValueError(f"unknown key {name!r}. {suggest(_FIELDS.get(name, name), KEYS)}")
+    if name not in step_keys():
+        raise ValueError(f"unknown key {name!r}. {suggest(_FIELDS.get(name, name), step_keys())}")
     return name
 
 
@@ -113,7 +117,10 @@ def for_step(text: str) -> str:
 def _parse_change(line: str) -> StepChange:
     glob, _, rest = line.partition(":")
     pairs: list[tuple[str, str]] = []
-    for match in _PAIR.finditer(rest):
+    # A comma ends a value. In arguments and env, one of our keys must follow it for that.
+    long, any_key = _any_of([*argument_keys(), "env"]), _any_of(step_keys())
+    pair = rf"\s*({long})\s*=(.*?)(?:,(?=\s*(?:(?:{any_key})\s*=|$))|$)|([^,]+)(?:,|$)"
+    for match in re.finditer(pair, rest):
         key, equals, value = (match[1], "=", match[2]) if match[1] else match[3].partition("=")
         if pairs and not equals and key.strip()[:1].isdigit():
             raise ValueError(
@@ -124,7 +131,7 @@ def _parse_change(line: str) -> StepChange:
         try:
             if not (equals and value.strip()):
                 raise ValueError(f"it has no value. Write {key}=VALUE.")
-            KEYS[key](value.strip())
+            step_keys()[key](value.strip())
             _refuse_swallowed_key(value)
             if key == "env" and (second := re.search(r",\s*([A-Z_]\w*)=", _QUOTED.sub("", value))):
                 raise ValueError(f"write env= before {second[1]} too, or put the value in quotes.")
@@ -137,12 +144,14 @@ def _parse_change(line: str) -> StepChange:
 
 
 def _refuse_swallowed_key(value: str) -> None:
-    """Reject `sbatch=--qos=x,gpu=2`, where a mistyped key would become part of the value."""
+    """Reject `engine-args=--init,gpu=2`, where a mistyped key would become part of the value."""
     unquoted = re.sub(_QUOTED, "", value)
-    if spaced := re.search(rf"(?<!-e)(?<!--env)(?<!,)\s({_ANY_KEY})=", unquoted):
+    if spaced := re.search(rf"(?<!-e)(?<!--env)(?<!,)\s({_any_of(step_keys())})=", unquoted):
         raise ValueError(f"put a comma before {spaced[1]}, or quotes around it if it is no key.")
     for word in re.findall(r",\s*([A-Za-z_-]+)=", unquoted):
-        near = word != "mode" and (_FIELDS.get(word) or nearest(word, KEYS))  # a mount has a mode
+        near = word != "mode" and (
+            _FIELDS.get(word) or nearest(word, step_keys())
+        )  # a mount has a mode
         if near:
             raise ValueError(
                 f"{word!r} is not a key. Did you mean {near}? If it is part of the value, put the "
@@ -154,11 +163,11 @@ def combine(changes: Iterable[StepChange]) -> dict[str, str]:
     """Return the text of each key. A later change wins, but arguments and variables add up."""
     written: dict[str, str] = {}
     for key, text in (pair for change in changes for pair in change.written):
-        joint = "\n" if key == "env" else " " if key in ARGUMENT_KEYS else None
+        joint = "\n" if key == "env" else " " if key in argument_keys() else None
         written[key] = f"{written[key]}{joint}{text}" if joint and key in written else text
     return written
 
 
 def read_values(written: Mapping[str, str]) -> dict[str, Any]:
     """Parse the text of each key, which has already been validated."""
-    return {key: KEYS[key](text) for key, text in written.items()}
+    return {key: step_keys()[key](text) for key, text in written.items()}

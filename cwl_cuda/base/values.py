@@ -113,7 +113,7 @@ def size(text: str, *, bare: int, letter: int) -> int:
 
 
 def mebibytes(text: str) -> int:
-    """Read a size for an option or one of our files, in MiB. 16G is 16 GiB, as for Slurm."""
+    """Read a size for an option or one of our files, in MiB. 16G is 16 GiB."""
     return -(-size(text, bare=MIB, letter=1024) // MIB)
 
 
@@ -128,15 +128,15 @@ _TIME_PART = re.compile(rf"({_NUMBER})\s*([a-z]+|$)\s*")
 _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 
 
-def seconds(text: str, *, slurm: bool = False) -> float:
-    """Read a length of time: 90, 90m, 1h30m, 2 hours, or Slurm's 2:00:00 and 1-00:00:00.
+def seconds(text: str, *, in_minutes: bool = False) -> float:
+    """Read a length of time: 90, 90m, 1h30m, 2 hours, or a clock's 2:00:00 and 1-00:00:00.
 
-    A bare number is seconds. With `slurm` it is minutes, and 2:30 is minutes and seconds.
+    A bare number is seconds. With `in_minutes` it is minutes, and 2:30 is minutes and seconds.
     """
     clock = _CLOCK.fullmatch(text.strip())
-    if clock and (slurm or ":" in text):
+    if clock and (in_minutes or ":" in text):
         parts = [int(part) for part in clock[2].split(":")]
-        if len(parts) == 2 and not (clock[1] or slurm):
+        if len(parts) == 2 and not (clock[1] or in_minutes):
             raise ValueError(f"{text!r} could be hours or minutes. Write such as 2h30m or 2:30:00.")
         weights = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)
         return float(int(clock[1] or 0) * 86400 + sum(map(operator.mul, parts, weights)))
@@ -156,13 +156,6 @@ def seconds(text: str, *, slurm: bool = False) -> float:
 def whole_seconds(text: str) -> int:
     """Read a length of time, rounded up."""
     return math.ceil(seconds(text))
-
-
-def slurm_seconds(text: str) -> int | None:
-    """Read a time limit from Slurm or from a menu's Slurm block. None is no limit."""
-    if text.strip().lower() in ("infinite", "unlimited", "n/a"):
-        return None
-    return math.ceil(seconds(text, slurm=True))
 
 
 def past_moment(text: str) -> float:

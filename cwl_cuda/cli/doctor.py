@@ -1,29 +1,28 @@
 """Check the driver, container engines, state folder and site file, and suggest fixes."""
 
 import itertools
+from collections.abc import Iterator
 
+from cwl_cuda.backends.base import FAIL, OK, Finding, backend_class
 from cwl_cuda.base.arguments import attach_arguments
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import check_writable
 from cwl_cuda.base.log import printable
+from cwl_cuda.base.options import backend_options
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.site import site_files
 from cwl_cuda.cli.checks.dump import write_dump
 from cwl_cuda.cli.checks.engines import check_engines
-from cwl_cuda.cli.checks.findings import FAIL, OK, Finding
 from cwl_cuda.cli.checks.host import check_cwltool, check_machine, check_state_folder
 from cwl_cuda.cli.checks.image import check_image
-from cwl_cuda.cli.checks.slurm import check_slurm
 from cwl_cuda.cli.options import PLACEMENT, command_parser, settings_of
 from cwl_cuda.placement.choose import load_policy
-
-_SLURM = ("backend", "instance_types", "sbatch", "slurm_memory", "slurm_prologue")
 
 
 def main(argv: list[str]) -> int:
     """Run the command."""
-    options = (*PLACEMENT, "gpu_wait", "gpu_busy_fraction", "engine_args", *_SLURM)
-    parser = command_parser("doctor", __doc__, *options)
+    options = (*PLACEMENT, "gpu_wait", "gpu_busy_fraction", "engine_args", "backend")
+    parser = command_parser("doctor", __doc__, *options, "instance_types", *backend_options())
     parser.add_argument("--image", help="Start this image under a lease, and check its grant.")
     for flag, engine in (("--podman", "podman"), ("--singularity", "apptainer")):
         text = "The engine for --image, in place of Docker."
@@ -42,13 +41,25 @@ def main(argv: list[str]) -> int:
     except CwlCudaError as error:
         settings = Settings(machine=args.machine, simulate=None if args.machine else args.simulate)
         site = Finding(FAIL, "options and site file", str(error))
-    failed, here = False, (check_machine(settings), check_state_folder(), check_engines())
+    failed = False
     for level, subject, text in itertools.chain(
         [site],
         check_cwltool(),
-        *([check_slurm(settings)] if settings.backend in ("slurm", "srun") else here),
+        _check_backend(settings),
         check_image(settings, args.engine or "docker", args.image) if args.image else (),
     ):
         print(printable(f"{level:5}{subject}: {text}"), flush=True)
         failed |= level == FAIL
     return int(failed)
+
+
+def _check_backend(settings: Settings) -> Iterator[Finding]:
+    """Run the back end's own checks. If it has none, check this host."""
+    try:
+        if (findings := backend_class(settings).check(settings)) is not None:
+            yield from findings
+            return
+    except CwlCudaError as error:
+        yield Finding(FAIL, f"the back end {settings.backend}", str(error))
+        return
+    yield from itertools.chain(check_machine(settings), check_state_folder(), check_engines())

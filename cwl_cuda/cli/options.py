@@ -3,23 +3,23 @@
 import argparse
 from collections.abc import Iterable
 
-from cwl_cuda.base.settings import ADDED_UP, OPTIONS, Settings, spelled
+from cwl_cuda.base.options import spelled
+from cwl_cuda.base.settings import Settings, all_options
 
 MACHINE = ("machine", "simulate", "gpu_config")
 PLACEMENT = ("gpu_policy", "cpu_binding", "memory_binding", "gpu_ids", "gpu_count")
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = OPTIONS) -> None:
-    """Add options whose values stay text, for Settings to check."""
-    group = parser.add_argument_group("GPU options")
-    defaults = Settings()
-    for name in names:
-        option, default, flag = OPTIONS[name], getattr(defaults, name), f"--{spelled(name)}"
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str] | None = None) -> None:
+    """Add these options, or all. Their values stay text, for Settings to check."""
+    group, options = parser.add_argument_group("GPU options"), all_options()
+    for name in options if names is None else names:
+        option, default, flag = options[name], options[name].default, f"--{spelled(name)}"
         if option.metavar is None:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.help)
         else:
             suffix = "" if default is None else f" Default: {default}."
-            action = "append" if name in ("for_step", *ADDED_UP) else "store"
+            action = "append" if name == "for_step" or option.is_arguments else "store"
             group.add_argument(
                 flag, action=action, metavar=option.metavar, help=option.help + suffix
             )
@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] = OPTIONS)
 
 def settings_of(args: argparse.Namespace) -> Settings:
     """Return the settings from the options, the environment and the site files."""
-    return Settings.load(**{name: getattr(args, name, None) for name in OPTIONS})
+    return Settings.load(**{name: getattr(args, name, None) for name in all_options()})
 
 
 def command_parser(name: str, description: str | None, *options: str) -> argparse.ArgumentParser:

@@ -2,20 +2,17 @@
 
 import argparse
 import contextlib
+import json
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cwl_cuda.backends.base import Fit, load_backend
+from cwl_cuda.backends.base import Backend, Fit, backend_class, load_backend
 from cwl_cuda.backends.menu_fit import fit_menu
-from cwl_cuda.backends.slurm import client
-from cwl_cuda.backends.slurm.backend import SlurmBackend
-from cwl_cuda.backends.slurm.jobspec import as_arguments, job_options, run_options
-from cwl_cuda.backends.slurm.submitter import cluster_of
-from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.log import logger, logging_to_stderr, plural, printable
-from cwl_cuda.base.settings import OPTIONS, Settings, spelled
+from cwl_cuda.base.log import logging_to_stderr, plural, printable
+from cwl_cuda.base.options import spelled
+from cwl_cuda.base.settings import Settings, all_options
 from cwl_cuda.base.values import MIB
 from cwl_cuda.cli.options import add_options, settings_of
 from cwl_cuda.cli.output import print_json, print_table
@@ -58,8 +55,8 @@ def main(argv: list[str]) -> int:
         return code
     with logging_to_stderr(args.debug), _assessor(settings, args) as assess:
         entries = [_entry(step, assess, args, settings) for step in planner.steps]
-        if settings.backend == "slurm":
-            _add_sbatch_options(entries, planner.steps, assess, settings)
+        backend = backend_class(settings)
+        _add_submissions(entries, planner.steps, assess, backend, settings)
     for warning in (warning for entry in entries for warning in entry["warnings"]):
         print(f"WARNING {warning}", file=sys.stderr)
     if args.json:
@@ -70,7 +67,7 @@ def main(argv: list[str]) -> int:
     else:
         if samples:
             print(f"The sheet is in order. Each of its {plural(len(samples), 'sample')} runs:")
-        _print(entries, bool(settings.instance_types))
+        _print(entries, bool(settings.instance_types), backend.plan_key)
         for step, other, reason in planner.barriers:
             print(printable(f"Barrier: {step} waits for all of {other}, because {reason}."))
     return int(any(entry["fits"] is False and entry["required"] for entry in entries))
@@ -109,7 +106,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         own.parse_args(["--help"])
     args = parse_arguments(argv, _add_own)
     # cwltool reads everything after the document as inputs, but `plan FILE --json` should work.
-    ours = ("--json", "--constraints-format", *(f"--{spelled(name)}" for name in OPTIONS))
+    ours = ("--json", "--constraints-format", *(f"--{spelled(name)}" for name in all_options()))
     if any(word.partition("=")[0] in ours for word in args.job_order):
         args, args.job_order = own.parse_known_args(args.job_order, args)
     args.quiet = not args.debug
@@ -137,7 +134,7 @@ def _entry(
     }
     if menu:
         chosen = kind if fits else None
-        if settings.backend != "slurm":
+        if not backend_class(settings).plan_key:  # the menu is meant for Arvados
             entry["warnings"] += (
                 f"{printable(step.name)}: {each}" for each in arvados_warnings(need)
             )
@@ -145,31 +142,24 @@ def _entry(
     return entry
 
 
-def _add_sbatch_options(
-    entries: list[dict[str, Any]], steps: list[PlannedStep], assess: Assess, settings: Settings
+def _add_submissions(
+    entries: list[dict[str, Any]],
+    steps: list[PlannedStep],
+    assess: Assess,
+    backend: type[Backend],
+    settings: Settings,
 ) -> None:
-    cluster = _reachable_cluster(settings)
+    """Add what the back end would submit for each step that it can run."""
+    if not (key := backend.plan_key):
+        return
+    runnable = []
     for entry, step in zip(entries, steps, strict=True):
-        entry["sbatch"] = None
-        fit, kind = assess(step.need) if step.need else (Fit(), None)
-        if step.need and not fit.refused:
-            job = step.name, step.need, fit.count_max
-            options = cluster.options_for(*job) if cluster else job_options(*job, kind, settings)
-            entry["sbatch"] = as_arguments(options)
-    if cluster:
-        cluster.close()
-
-
-def _reachable_cluster(settings: Settings) -> SlurmBackend | None:
-    """Return the Slurm back end, or None if Slurm is unreachable and only the menu is used."""
-    try:
-        client.require_slurm("slurm", "sinfo")
-        client.list_nodes(cluster_of(run_options(settings)))
-    except CwlCudaError as error:
-        logger.debug("%s", error)
-        logger.warning("Slurm does not answer here, so only the menu chooses the partitions.")
-        return None
-    return SlurmBackend(settings)
+        entry[key] = None
+        if step.need and not (fit := assess(step.need)[0]).refused:
+            runnable.append((entry, (step.name, step.need, fit.count_max)))
+    details = backend.plan(settings, [job for _, job in runnable])
+    for (entry, _), detail in zip(runnable, details, strict=True):
+        entry[key] = detail
 
 
 def _request(need: Need) -> str:
@@ -184,7 +174,7 @@ def _request(need: Need) -> str:
     return ", ".join(parts + [f"{name.replace('_', ' ')} unknown" for name in pending])
 
 
-def _print(entries: list[dict[str, Any]], menu: bool) -> None:
+def _print(entries: list[dict[str, Any]], menu: bool, key: str | None) -> None:
     rows = []
     for entry in entries:
         cores, ram = (entry["runtime_constraints"][key] for key in ("vcpus", "ram"))
@@ -206,8 +196,9 @@ def _print(entries: list[dict[str, Any]], menu: bool) -> None:
     print_table(
         ["Step", "Cores", "RAM", "Request", "Fits", *["Instance type", "Price"] * menu], rows
     )
-    for entry in (entry for entry in entries if entry.get("sbatch")):
-        print(printable(f"{entry['step']}: sbatch {shlex.join(entry['sbatch'])}"))
+    for name, detail in ((entry["step"], entry[key]) for entry in entries if key and entry[key]):
+        text = shlex.join(map(str, detail)) if isinstance(detail, list) else json.dumps(detail)
+        print(printable(f"{name}: {key} {text}"))
     for entry in (entry for entry in entries if entry["reason"]):
         outcome = "cannot run" if entry["required"] else "will run without all that it hints at"
         lines = f"{entry['step']} {outcome}: {entry['reason']}".split("\n")

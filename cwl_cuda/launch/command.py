@@ -13,6 +13,27 @@ APPTAINER_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
 ICD_PATH = "/etc/OpenCL/vendors/nvidia.icd"
 
 
+@dataclass(frozen=True)
+class Mount:
+    """A file or a folder of the host, and where the container sees it."""
+
+    source: str
+    target: str
+    writable: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Container:
+    """What `engine_argv` asks for, for a back end that starts containers in its own way."""
+
+    image: str
+    mounts: Sequence[Mount] = ()
+    workdir: str = "/"
+    env: Mapping[str, str] = field(default_factory=dict)
+    user: str | None = None  # UID:GID, or None to leave it to the image or the engine
+    network: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Command:
     """What plain cwltool would run: `mpi_argv + engine_argv + argv`. It may hold secrets."""
@@ -31,14 +52,20 @@ class Command:
     shm_size: str | None = None  # from cwltool:ShmSize
     tmpdir: str | None = None  # the TMPDIR of this step alone
     script_dir: str | None = None  # where a dependency resolver's wrapper expects job.json
+    container: Container | None = None
 
     def with_env(self, variables: Mapping[str, str]) -> Command:
         """Return the command with more variables for the tool, in its container if it has one."""
+        command = self
+        if container := self.container:
+            command = replace(
+                self, container=replace(container, env={**container.env, **variables})
+            )
         if self.engine not in ("none", "apptainer"):
-            return self.with_engine_args([f"--env={k}={v}" for k, v in variables.items()])
+            return command.with_engine_args([f"--env={k}={v}" for k, v in variables.items()])
         prefixes = APPTAINER_PREFIXES if self.engine == "apptainer" else ("",)
         added = {prefix + name: value for name, value in variables.items() for prefix in prefixes}
-        return replace(self, env={**self.env, **added})
+        return replace(command, env={**self.env, **added})
 
     def sets(self, name: str) -> bool:
         """Tell whether the tool is given this variable."""

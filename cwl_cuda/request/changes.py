@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cwl_cuda.base.arguments import split_arguments
+from cwl_cuda.base.options import backend_options, spelled
 from cwl_cuda.request.model import GpuRequest, Need
 
 _REQUEST_FIELDS = {"vram": "vram_mib", "share": "share", "model": "model"}
@@ -22,7 +22,11 @@ def apply_changes(need: Need, changes: Mapping[str, Any]) -> Need:
     """Return the need with the changes applied."""
     if not changes:
         return need
-    fields: dict[str, Any] = {"sbatch": tuple(split_arguments(changes.get("sbatch", "")))}
+    fields: dict[str, Any] = {
+        "arguments": tuple(
+            (key, changes[key]) for key in map(spelled, backend_options()) if key in changes
+        )
+    }
     for key in changes.keys() & {"cores", "ram"}:
         low, high = getattr(need, f"{key}_min"), getattr(need, f"{key}_max")
         fields[f"{key}_min"] = value = changes[key]

@@ -11,6 +11,7 @@ from cwl_cuda.base.files import MAX_BYTES, decode, read_text
 from cwl_cuda.base.log import logger, without_credentials
 from cwl_cuda.base.yamlfile import Node, parse_yaml
 from cwl_cuda.request.instances import InstanceType
+from cwl_cuda.request.slurm_text import sbatch_options, slurm_seconds
 
 TIMEOUT = 15.0
 _WHAT = "menu of instance types"
@@ -133,7 +134,7 @@ def _read_type(name: str, node: Node) -> InstanceType:
         partition=slurm.get("Partition", str),
         constraint=slurm.get("Constraint", str),
         options=_options(slurm.mapping().get("Options")),
-        max_seconds=slurm.get("MaxTime", values.slurm_seconds),
+        max_seconds=slurm.get("MaxTime", slurm_seconds),
     )
 
 
@@ -150,7 +151,7 @@ def _refuse_misspellings(node: Node, known: tuple[str, ...]) -> None:
 def _options(node: Node | None) -> tuple[str, ...]:
     if node is None:
         return ()
-    return tuple(arguments.split_arguments(node.parse_arguments(arguments.sbatch_options)))
+    return tuple(arguments.split_arguments(node.parse_arguments(sbatch_options)))
 
 
 def _version(block: Node, key: str, parse: Callable[[str], values.Version]) -> Any:

@@ -80,7 +80,7 @@ class Need:
     gpu: GpuRequest | None = None
     time_limit: int | None = None  # seconds, where that is known before the job is made
     ram_declared: bool = True  # whether `ram_min` is more than CWL's default
-    sbatch: tuple[str, ...] = ()  # the step's own options for Slurm
+    arguments: tuple[tuple[str, str], ...] = ()  # from --for-step, by the back end's option
     # The fields of this class or of GpuRequest whose expression is not evaluated yet. Until then
     # they hold their lowest possible value.
     unknown: frozenset[str] = frozenset()

@@ -137,6 +137,7 @@ class GpuExecutor(JobExecutor):
             copies = any(tool.may_change_inputs for tool in outline.tools)
             handouts = Handouts(context.tmp_outdir_prefix, copies=copies)
             self._cache = Cache(context.cachedir, backend, handouts)
+            backend.kept_jobs = self._cache.left_jobs.kept_jobs
         run, reporter, results = self._assemble(outline, backend, job_order_object)
         display = ProgressDisplay(backend, outline, reporter)
         loop = MainLoop(run, display)

@@ -6,16 +6,16 @@ import pytest
 from support import document, gpus, machine, tool, until
 
 from cwl_cuda import LocalBackend, Outcome
-from cwl_cuda.backends.slurm import client
-from cwl_cuda.backends.slurm.tracker import Tracker
+from cwl_cuda.backends.remote.cluster import Job, JobId
+from cwl_cuda.backends.remote.tracker import Tracker
+from cwl_cuda.backends.slurm.cluster import Slurm
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.runner.tasks.output_tail import OutputTail
 
 
 def follow_a_job(stop):
-    tracker = Tracker(stop, 0.01)
-    tracker.clusters.add(None)
-    return tracker.follow([client.JobId("7")])[0]
+    tracker = Tracker(Slurm(), stop, 0.01)
+    return tracker.follow([Job(JobId("7"), "PENDING")])[0]
 
 
 def test_polling_goes_on_after_squeue_has_failed_to_start(monkeypatch):
@@ -25,7 +25,7 @@ def test_polling_goes_on_after_squeue_has_failed_to_start(monkeypatch):
         calls.append(argv[0])
         if len(calls) == 1:
             raise BlockingIOError(11, "Resource temporarily unavailable")
-        return popen(["echo", "7|COMPLETED|None|"], **options)
+        return popen(["echo", "7|COMPLETED|None|n1|"], **options)
 
     monkeypatch.setattr(subprocess, "Popen", fail_once)
     assert follow_a_job(stop).ended.wait(30) and (calls, stop.error) == (["squeue"] * 2, None)
@@ -34,7 +34,7 @@ def test_polling_goes_on_after_squeue_has_failed_to_start(monkeypatch):
 
 def test_a_bug_in_the_poller_ends_the_run(monkeypatch):
     stop = Stop()
-    monkeypatch.setattr(client, "list_jobs", lambda *_: 1 / 0)
+    monkeypatch.setattr(Slurm, "poll", lambda *_: 1 / 0)
     follow_a_job(stop)
     until(stop.is_set, 30)
     assert isinstance(stop.error, ZeroDivisionError)

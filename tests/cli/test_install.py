@@ -105,6 +105,29 @@ def register(monkeypatch, name, group, source):
     monkeypatch.setenv("PYTHONPATH", f"{Path('plugins').absolute()}:{os.environ['PYTHONPATH']}")
 
 
+def test_a_back_end_brings_its_options_checks_and_plan(spawn, monkeypatch):
+    source = (
+        "import cwl_cuda as c\n"
+        "class Mine(c.Backend):\n"
+        "    plan_key = 'ticket'\n"
+        "    def run(self, step, command): ...\n"
+        "    @classmethod\n"
+        "    def check(cls, settings): yield c.Finding('WARN', 'desk', settings.desk)\n"
+        "    @classmethod\n"
+        "    def plan(cls, settings, steps):\n"
+        "        return [[settings.desk, dict(n.arguments)['desk'], g] for _, n, g in steps]\n"
+        "options = {'desk': c.Option(str.lower, 'TEXT', 'Where to ask.', is_arguments=True)}\n"
+    )
+    register(monkeypatch, "Mine", "backends", source)
+    with open("plugins/mine-1.dist-info/entry_points.txt", "a") as points:
+        points.write("[cwl_cuda.options]\nmine = mine:options\n")
+    argv = ("--backend", "Mine", "--gpu-config", write("site.yml", "desk: A"), "--desk", "-B")
+    assert "WARN desk: a -b" in spawn("doctor", *argv).result().out
+    path = document(tool(requirements=gpus(2)))
+    plan = spawn("plan", *argv, "--for-step", "*:desk=c,d", "--json", path).result().json
+    assert plan["steps"][0]["ticket"] == ["a -b", "c,d", 2]
+
+
 def test_a_back_end_needs_only_a_run_method(spawn, monkeypatch):
     source = (
         "import cwl_cuda, pathlib\n"
@@ -239,10 +262,11 @@ def test_the_manuals_python_examples_run(monkeypatch):
 
 
 def test_the_manual_lists_every_option():
-    from cwl_cuda.base.settings import OPTIONS, spelled
+    from cwl_cuda.base.options import spelled
+    from cwl_cuda.base.settings import all_options
 
     manual = (ROOT / "docs/reference/options.md").read_text()
-    assert [name for name in OPTIONS if f"`--{spelled(name)}" not in manual] == []
+    assert [name for name in all_options() if f"`--{spelled(name)}" not in manual] == []
 
 
 def test_every_public_name_loads():

@@ -32,7 +32,7 @@ from support import (
     write,
 )
 
-from cwl_cuda import Command
+from cwl_cuda import Command, LocalBackend, Outcome
 from cwl_cuda.backends.local import engine_facts
 from cwl_cuda.launch import engines
 from cwl_cuda.launch.command import Binding
@@ -80,6 +80,26 @@ def test_one_probe_sees_the_same_grant_under_every_engine(spawn, engine, monkeyp
         assert (seen["devices"], seen.get("CUDA_VISIBLE_DEVICES")) == ("nvidia2 nvidia3", None)
     else:
         assert seen["CUDA_VISIBLE_DEVICES"] == "GPU-c,GPU-d"
+
+
+@pytest.mark.parametrize("name", ["docker", "apptainer"])
+def test_a_command_describes_its_container(cli, engine, monkeypatch, name):
+    options, image = engine(name)
+    commands = []
+    monkeypatch.setattr(
+        LocalBackend, "run", lambda _, __, command: commands.append(command) or Outcome(exit_code=1)
+    )
+    process = contained(image, requirements={"NetworkAccess": {"networkAccess": True}})
+    process["inputs"]["n"] = {"type": "File", "inputBinding": {"position": 1}}
+    file = os.path.abspath(write("in.txt", ""))
+    changes = ("--tool-cache", "kept", "--for-step", "*:env=A=b")
+    cli(*options, *changes, document(process), "--n", file)
+    ((argv, cwd, container),) = [(each.argv, each.cwd, each.container) for each in commands]
+    mounts = {mount.target: (mount.source, mount.writable) for mount in container.mounts}
+    assert (mounts[argv[-1]], mounts[container.workdir]) == ((file, False), (cwd, True))
+    assert mounts[container.env["XDG_CACHE_HOME"]] == (os.path.abspath("kept"), True)
+    assert (container.image, container.network, container.env["A"]) == (image, True, "b")
+    assert container.user == (f"{os.geteuid()}:{os.getegid()}" if name == "docker" else None)
 
 
 def test_each_docker_container_sees_exactly_its_gpus_and_their_cpus(spawn, engine):

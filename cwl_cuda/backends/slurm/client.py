@@ -8,12 +8,12 @@ import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from cwl_cuda.backends.remote.cluster import AwayError, LimitError
 from cwl_cuda.backends.stop import Stop
-from cwl_cuda.base import values
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
+from cwl_cuda.request.slurm_text import slurm_seconds
 
 _TIMEOUT = 90
 _AWAY = re.compile(
@@ -22,9 +22,14 @@ _AWAY = re.compile(
     r"problem talking to the database|failed to open persistent connection",
     re.IGNORECASE,
 )
-# Every limit on the number of submitted jobs has this in its name. A full controller
-# (MaxJobCount) answers EAGAIN, which sbatch itself first tries again.
-_LIMIT = re.compile(r"SubmitJob|temporarily (?:unavailable|unable)|job queue full", re.IGNORECASE)
+# Slurm names a limit on submitted jobs on a line of its own. A full controller (MaxJobCount)
+# answers EAGAIN, which sbatch itself first tries again.
+_LIMIT = re.compile(
+    r"^(?:\w+: )?(?:error: )?\w*SubmitJob\w*$"
+    r"|: Slurm (?:temporarily unable to accept job|job queue full), sleeping and retrying"
+    r"|(?:submission failed|allocation failure): Resource temporarily unavailable$",
+    re.MULTILINE,
+)
 _GPU_GRES = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,(]+)*?[:=]([0-9]+)(?=[,(]|$)")
 # A user's own defaults for these would hide jobs, or change what is printed.
 _DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY", "SBATCH_REQUEUE")
@@ -32,6 +37,7 @@ _DEFAULTS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY", "SB
 INHERITED = (
     "CUDA_VISIBLE_DEVICES",
     "CWL_CUDA_LEASE",
+    "SLURM_ARRAY_",
     "SLURM_JOB_GPUS",
     "SLURM_STEP_GPUS",
     "SLURM_MEM_PER_",
@@ -42,37 +48,6 @@ INHERITED = (
     "SLURM_NPROCS",
     "SLURM_TRES_",
 )
-
-
-class ControllerAwayError(CwlCudaError):
-    """Slurm did not answer, and may or may not have acted."""
-
-
-class LimitError(CwlCudaError):
-    """Slurm accepts no more jobs for now, so the submission should be tried again later."""
-
-
-class JobId(NamedTuple):
-    """A job, or an element of an array. Each cluster numbers its own."""
-
-    id: str
-    cluster: str | None = None
-
-
-@dataclass(frozen=True)
-class Job:
-    """A line of squeue."""
-
-    id: str
-    state: str
-    reason: str
-    comment: str
-    cluster: str | None = None
-
-    @property
-    def key(self) -> JobId:
-        """The job's id and cluster, which together are unique."""
-        return JobId(self.id, self.cluster)
 
 
 @dataclass(frozen=True)
@@ -94,7 +69,7 @@ class Node:
     @property
     def max_seconds(self) -> int | None:
         """The partition's time limit."""
-        return values.slurm_seconds(self.max_time)
+        return slurm_seconds(self.max_time)
 
 
 def count_gpus(gres: str) -> int:
@@ -111,53 +86,25 @@ def require_slurm(backend: str, *names: str) -> None:
             )
 
 
-def submit(options: Sequence[str], script: str, stop: Stop) -> JobId:
-    """Submit a batch script. A stop does not wait for an sbatch that blocks."""
-    printed = run(["sbatch", "--parsable", *options], script, stop=stop)
-    if match := re.search(r"^([0-9]+)(?:;(\S+))?\s*$", printed, re.MULTILINE):
-        return JobId(match[1], match[2])
-    raise ControllerAwayError(f"sbatch printed no job id: {printed.strip()[:200]}")
-
-
 def test_submit(options: Sequence[str]) -> None:
     """Raise the error that submitting this job would give, without submitting it."""
     run(["sbatch", "--test-only", *options], "#!/bin/sh\n")
 
 
-def list_jobs(cluster: str | None, seconds: float = _TIMEOUT) -> list[Job]:
-    """Return this user's jobs, with those that ended in the last minutes."""
-    options = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
-    argv = ["squeue", *options, *on(cluster), "--format=%i|%T|%r|%k"]
-    return parse_jobs(run(argv, seconds=seconds), cluster)
-
-
-def parse_jobs(text: str, cluster: str | None = None) -> list[Job]:
-    """Read squeue's lines. Those of several clusters come under headings."""
-    jobs = []
-    for line in text.splitlines():
-        if line.startswith("CLUSTER:") and cluster:
-            cluster = line.partition(":")[2].strip()
-        elif len(cells := [cell.strip() for cell in line.split("|", 3)]) == 4:
-            jobs.append(Job(cells[0], cells[1], cells[2], cells[3], cluster))
-    return jobs
-
-
 def list_nodes(cluster: str | None) -> list[Node]:
-    """Return the nodes of every partition, hidden ones too."""
+    """Return the nodes of every partition, hidden ones too; none if the site hides them."""
     options = ["--noheader", "--all", "--Node", *on(cluster), "--format=%n|%G|%N|%P|%a|%l"]
-    return parse_nodes(run(["sinfo", *options]))
+    try:
+        return parse_nodes(run(["sinfo", *options]))
+    except CwlCudaError as error:
+        if "Access/permission denied" in str(error):  # PrivateData=nodes
+            return []
+        raise
 
 
 def parse_nodes(text: str) -> list[Node]:
     """Read sinfo's lines."""
     return [Node(*line.strip().split("|", 5)) for line in text.splitlines() if "|" in line]
-
-
-def cancel(jobs: Sequence[JobId], seconds: float = _TIMEOUT) -> None:
-    """Cancel jobs, each on its own cluster. Some may have ended."""
-    for cluster in {job.cluster for job in jobs}:
-        ids = [job.id for job in jobs if job.cluster == cluster]
-        run(["scancel", "--quiet", *on(cluster), *ids], seconds=seconds)
 
 
 def on(cluster: str | None) -> list[str]:
@@ -188,7 +135,7 @@ def run(
             start_new_session=True,
         )
     except OSError as error:  # a login node can be out of processes, or its file server away
-        raise ControllerAwayError(f"{argv[0]} did not start: {error.strerror}") from error
+        raise AwayError(f"{argv[0]} did not start: {error.strerror}") from error
     with process:
         unsent: str | None = script
         while True:
@@ -202,11 +149,12 @@ def run(
                     message = (
                         " ".join(stderr.split()) or f"{argv[0]} did not answer in {seconds:g} s"
                     )
-                    raise (LimitError if _LIMIT.search(stderr) else ControllerAwayError)(
-                        message
-                    ) from None
+                    raise (LimitError if _LIMIT.search(stderr) else AwayError)(message) from None
     if process.returncode == 0:
         return printed
     message = " ".join(errors.split()) or f"{argv[0]} exited with {process.returncode}"
-    kinds = ((_LIMIT, LimitError), (_AWAY, ControllerAwayError))
-    raise next((kind for pattern, kind in kinds if pattern.search(message)), CwlCudaError)(message)
+    if _LIMIT.search(errors):
+        raise LimitError(message)
+    # A site's submit filter may print anything, but Slurm's own verdict is the last line.
+    verdict = errors.strip().rpartition("\n")[2]
+    raise (AwayError if _AWAY.search(verdict) else CwlCudaError)(message)

@@ -4,9 +4,9 @@ import math
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from cwl_cuda.backends.slurm import spool, stepfile
+from cwl_cuda.backends.remote import spool, stepfile
 from cwl_cuda.base.arguments import split_arguments
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.request.instances import InstanceType
@@ -64,12 +64,17 @@ def parse_options(arguments: Iterable[str]) -> Options:
     return merge(*options)
 
 
-def as_arguments(options: Options) -> list[str]:
+def as_arguments(options: Mapping[str, str | None]) -> list[str]:
     """Return the options as arguments for sbatch."""
     return [
         name if value is None else f"{name}{'=' * name.startswith('--')}{value}"
         for name, value in options.items()
     ]
+
+
+def shown(options: Options) -> str:
+    """Return the options for a message, without those that every job has."""
+    return " ".join(as_arguments({k: v for k, v in options.items() if k not in COMMON}))
 
 
 def merge(*layers: Options) -> Options:
@@ -111,13 +116,18 @@ def job_options(
 ) -> Options:
     """Return sbatch's options. Later sources win: ours, --sbatch, the instance type, the step."""
     max_seconds = (kind and kind.max_seconds) or partition_seconds
-    own = _own_options(name, need, count, settings.slurm_memory, max_seconds, ranks)
-    return merge(own, run_options(settings), _type_options(kind, count), parse_options(need.sbatch))
+    own = _own_options(name, need, count, settings.get("slurm_memory"), max_seconds, ranks)
+    return merge(own, run_options(settings), _type_options(kind, count), step_options(need))
+
+
+def step_options(need: Need) -> Options:
+    """Return the options that --for-step gives a step."""
+    return parse_options(split_arguments(dict(need.arguments).get("sbatch", "")))
 
 
 def run_options(settings: Settings) -> Options:
     """Return the options of --sbatch."""
-    return parse_options(split_arguments(settings.sbatch) if settings.sbatch else ())
+    return parse_options(split_arguments(settings.get("sbatch") or ""))
 
 
 def _own_options(

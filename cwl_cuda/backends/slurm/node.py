@@ -13,9 +13,9 @@ from pathlib import Path
 
 from cwl_cuda.backends.base import Grant, Outcome
 from cwl_cuda.backends.local.backend import LocalBackend
+from cwl_cuda.backends.remote import stepfile
+from cwl_cuda.backends.remote.spool import SpoolWriter
 from cwl_cuda.backends.single import granted
-from cwl_cuda.backends.slurm import stepfile
-from cwl_cuda.backends.slurm.spool import SpoolWriter
 from cwl_cuda.backends.stop import on_signals
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
@@ -55,7 +55,7 @@ def main(folder: str) -> int:
         outcome = _run(step, folder)
     except (CwlCudaError, OSError, ValueError) as error:
         outcome = Outcome(failure=f"on {os.environ.get('SLURMD_NODENAME', 'its node')}: {error}")
-    stepfile.write_record(folder, outcome)
+    stepfile.write_record(folder, replace(outcome, job_id=_job_id()))
     return int(bool(outcome.failure or outcome.exit_code))
 
 
@@ -76,6 +76,12 @@ def _run(step: stepfile.StepFile, folder: str) -> Outcome:
             return replace(backend.run(own, command), ram_mib=_job_ram())
     finally:
         backend.close()
+
+
+def _job_id() -> str | None:
+    """Return the job's id, for a run that collects it after Slurm has forgotten it."""
+    array, index = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    return f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID")
 
 
 def _job_ram() -> int | None:

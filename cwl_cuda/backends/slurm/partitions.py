@@ -7,9 +7,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
+from cwl_cuda.backends.remote.cluster import AwayError, LimitError
 from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.access import Access
-from cwl_cuda.backends.slurm.client import ControllerAwayError, LimitError, Node
+from cwl_cuda.backends.slurm.client import Node
 from cwl_cuda.backends.slurm.jobspec import Options, as_arguments
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, plural
@@ -87,7 +88,7 @@ class Partitions:
 
 def _is_allowed(options: Options) -> bool:
     try:
-        with contextlib.suppress(ControllerAwayError, LimitError):
+        with contextlib.suppress(AwayError, LimitError):
             client.test_submit(as_arguments(options))
     except CwlCudaError:
         return False

@@ -9,16 +9,13 @@ from contextlib import ExitStack
 
 import psutil
 
+from cwl_cuda.backends.remote.handover import SHARE_THE_FOLDERS
+from cwl_cuda.backends.remote.tracker import Tracked
 from cwl_cuda.backends.slurm.client import Node
-from cwl_cuda.backends.slurm.tracker import Tracked
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
 
-REMEDY = (
-    "Put --tmpdir-prefix, --tmp-outdir-prefix, any --cachedir, the inputs and cwl-cuda itself on "
-    "a file system that the nodes share."
-)
 _NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "gluster", "cifs", "smb")
 
 
@@ -30,7 +27,7 @@ def check_shared(
 ) -> None:
     """Raise an error if the nodes cannot see the folders. If in doubt, test with a small job."""
     here = socket.gethostname().partition(".")[0]
-    if all(node.host.partition(".")[0] in (here, "localhost") for node in nodes):
+    if nodes and all(node.host.partition(".")[0] in (here, "localhost") for node in nodes):
         return
     doubtful = [folder for folder in folders if not _is_on_network(folder)]
     if not doubtful:
@@ -46,9 +43,11 @@ def check_shared(
             return
         while job and not job.ended.wait(0.1) and not stop.is_set():
             continue
-    if job and job.state == "FAILED":
+    if job and job.seen.state == "FAILED":
         parents = sorted({os.path.dirname(folder) for folder in doubtful})
-        raise CwlCudaError(f"the Slurm nodes do not share {' or '.join(parents)}. {REMEDY}")
+        raise CwlCudaError(
+            f"the Slurm nodes do not share {' or '.join(parents)}. {SHARE_THE_FOLDERS}"
+        )
 
 
 def _is_on_network(folder: str) -> bool:

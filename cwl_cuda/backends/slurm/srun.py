@@ -1,18 +1,21 @@
 """--backend srun: steps as job steps of the allocation that the runner is in."""
 
+import contextlib
 import os
 import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil, inf
 from pathlib import Path
 
-from cwl_cuda.backends.base import STOPPED, Fit, Outcome, Step, within_caps
-from cwl_cuda.backends.slurm import client, spool, stepfile
-from cwl_cuda.backends.slurm.remote import RemoteBackend, unreported_outcome
+from cwl_cuda.backends.base import FAIL, OK, STOPPED, Finding, Fit, Outcome, Step, within_caps
+from cwl_cuda.backends.remote import stepfile
+from cwl_cuda.backends.remote.handover import Relay, RemoteBackend, unreported_outcome
+from cwl_cuda.backends.slurm import client, jobspec
+from cwl_cuda.backends.slurm.prologue import find_prologue, prologue_failure
 from cwl_cuda.base.causes import CLUSTER, HOST_MEMORY
 from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import CwlCudaError
@@ -26,6 +29,7 @@ _FILE_SYSTEM_LAG = 60.0  # seconds for a shared file system to show the result
 _GRACE = 4.0  # seconds for a node to end its step
 _OVERTAKES = 4  # how often the first waiting step may be overtaken, per GPU or CPU-only node
 _NODES = re.compile(r"^\s*Nodes=(\S+) CPU_IDs=(\S*) Mem=([0-9]+) GRES\S*?=(\S*)", re.MULTILINE)
+_SPECIAL_STEPS = 0xFFFFFFF0  # from here on, the numbers of batch and interactive steps
 _CAUSES = ((HOST_MEMORY, r"out of memory|oom.kill"), (CLUSTER, r"node failure|preempt"))
 
 
@@ -37,6 +41,7 @@ class _Node:
     cores: int
     ram: float
     gpus: int
+    threads: int = 1  # of each core
     steps: list[Step] = field(default_factory=list)
 
     def holds(self, need: Need, count: int) -> bool:
@@ -65,12 +70,28 @@ class SrunBackend(RemoteBackend):
                 "--backend srun runs inside an allocation, and SLURM_JOB_ID is not set. Start it "
                 "under salloc or sbatch, or use --backend slurm."
             )
+        step = os.environ.get("SLURM_STEP_ID", "")
+        if step.isdigit() and int(step) < _SPECIAL_STEPS:
+            raise CwlCudaError(
+                "--backend srun cannot run under srun, whose job step holds the CPUs and GPUs that "
+                "the steps would wait for. Start cwl-cuda itself under salloc or sbatch, or leave "
+                "out --backend to use this node."
+            )
         client.require_slurm("srun", "srun", "scontrol")
+        self._prologue = find_prologue(settings)
         self.nodes = _read_allocation(self._job)
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
         self._node_of: dict[Step, _Node] = {}
         self.max_running = sum(node.cores for node in self.nodes)
         self._queue.most_passes = _OVERTAKES * sum(max(node.gpus, 1) for node in self.nodes)
+
+    @classmethod
+    def check(cls, settings: Settings) -> Iterator[Finding]:
+        """Say what the allocation has."""
+        with contextlib.closing(cls(settings)) as backend:
+            nodes, gpus = len(backend.nodes), sum(node.gpus for node in backend.nodes)
+        text = f"the allocation has {plural(nodes, 'node')} and {plural(gpus, 'GPU')}"
+        yield Finding(OK if gpus else FAIL, "Slurm", text)
 
     def assess(self, need: Need) -> Fit:
         """Check a need against the allocation's largest nodes."""
@@ -117,9 +138,13 @@ class SrunBackend(RemoteBackend):
         nodes = [node for node in self.nodes if node.gpus][:8]
         return [(node.name, ", ".join(step.name for step in node.steps)) for node in nodes]
 
-    def _run_from(
-        self, folder: str, step: Step, command: Command, relay: Callable[[], None]
-    ) -> Outcome:
+    def _script(self, folders: Sequence[str]) -> str:
+        return jobspec.batch_script(folders, self._prologue)
+
+    def _failure_to_start(self, folder: str) -> Outcome | None:
+        return prologue_failure(self._prologue, folder)
+
+    def _run_from(self, folder: str, step: Step, command: Command, relay: Relay) -> Outcome:
         node, count = self._node_of[step], step.gpu_count
         self._write_step(folder, step, step.need, command)
         script = Path(folder, "run.sh")
@@ -130,6 +155,7 @@ class SrunBackend(RemoteBackend):
             *("--nodes=1", "--ntasks=1", "--exact", "--export=ALL", "--chdir=/", "--mpi=none"),
             "--mem=0",  # may use all of the job's memory, and reserves none of it
             f"--cpus-per-task={max(1, ceil(step.need.cores_min))}",
+            *["--threads-per-core=1"] * (node.threads > 1),  # Slurm gives a step whole cores
             f"--gres=gpu:{count}" if count else "--gres=none",
             f"--job-name={re.sub(r'[^A-Za-z0-9_.-]', '_', step.name)[:100]}",
         ]
@@ -141,7 +167,7 @@ class SrunBackend(RemoteBackend):
             plural(count, "GPU"),
         )
         with open(
-            os.path.join(folder, spool.SRUN), "w+", encoding="utf-8", errors="replace"
+            os.path.join(folder, "srun.txt"), "w+", encoding="utf-8", errors="replace"
         ) as srun_log:
             process = subprocess.Popen(
                 ["srun", *options, "bash" if self._prologue else "sh", script],
@@ -158,9 +184,7 @@ class SrunBackend(RemoteBackend):
             )
         return replace(outcome, job_id=self._job, host=outcome.host or node.name)
 
-    def _await(
-        self, step: Step, process: subprocess.Popen[bytes], relay: Callable[[], None]
-    ) -> None:
+    def _await(self, step: Step, process: subprocess.Popen[bytes], relay: Relay) -> None:
         while process.poll() is None and not (self.stop.wait(_POLL_SECONDS) or step.cancelled):
             relay()
         # srun passes SIGUSR1 on, so the node can end a container. SIGTERM would make it kill.
@@ -176,7 +200,7 @@ class SrunBackend(RemoteBackend):
         expected = code == 0 or (code == 1 and "exit code 1" in message and not cause)
         deadline = time.monotonic() + _FILE_SYSTEM_LAG * expected
         while not (
-            outcome := stepfile.read_record(folder, Outcome) or self._prologue_failure(folder)
+            outcome := stepfile.read_record(folder, Outcome) or self._failure_to_start(folder)
         ):
             if self.stop.is_set():
                 return unreported_outcome(folder, failure=STOPPED, stopped=True)
@@ -197,11 +221,26 @@ def _read_allocation(job: str) -> list[_Node]:
         printed = client.run(["scontrol", "show", "job", "--details", job])
     except CwlCudaError as error:
         raise CwlCudaError(f"--backend srun cannot read the allocation {job}: {error}") from None
-    nodes = [
-        _Node(name, len(parse_cpus(cpus)), int(ram) or inf, client.count_gpus(gres))
-        for names, cpus, ram, gres in _NODES.findall(printed)
-        for name in client.run(["scontrol", "show", "hostnames", names]).split()
-    ]
+    # For the element that has an array's own id, all the elements are printed.
+    records = re.split(r"(?m)^(?=JobId=)", printed)
+    printed = next((record for record in records if record.startswith(f"JobId={job} ")), "")
+    nodes = []
+    for names, cpus, ram, gres in _NODES.findall(printed):
+        threads = _threads_per_core(names)
+        for name in client.run(["scontrol", "show", "hostnames", names]).split():
+            each = threads.get(name, 1)
+            cores = max(1, len(parse_cpus(cpus)) // each)
+            nodes.append(_Node(name, cores, int(ram) or inf, client.count_gpus(gres), each))
     if "JobState=RUNNING" not in printed or not nodes:
         raise CwlCudaError(f"--backend srun needs an allocation, and job {job} is not running.")
     return nodes
+
+
+def _threads_per_core(names: str) -> dict[str, int]:
+    """Return each node's number, unless the site hides its nodes. CPU_IDs lists every thread."""
+    try:
+        printed = client.run(["scontrol", "--oneliner", "show", "node", names])
+    except CwlCudaError:
+        return {}
+    found = re.findall(r"(?m)^NodeName=(\S+) .*?\bThreadsPerCore=([0-9]+)", printed)
+    return {name: max(1, int(threads)) for name, threads in found}

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 
+from cwl_cuda.backends.base import NOTE, OK, WARN, Finding
 from cwl_cuda.backends.local.engine_facts import (
     EngineFacts,
     ask,
@@ -12,7 +13,6 @@ from cwl_cuda.backends.local.engine_facts import (
     has_hook,
 )
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.cli.checks.findings import NOTE, OK, WARN, Finding
 
 _GENERATE_CDI = "Run: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
 _FLAGS = {"gpus": "--gpus", "cdi": "a CDI specification", "runtime": "--runtime=nvidia"}

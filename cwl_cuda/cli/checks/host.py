@@ -7,13 +7,13 @@ import shutil
 import stat
 from collections.abc import Iterator
 
+from cwl_cuda.backends.base import FAIL, NOTE, OK, WARN, Finding
 from cwl_cuda.backends.local.engine_facts import (
     ask,
 )
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import plural
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.cli.checks.findings import FAIL, NOTE, OK, WARN, Finding
 from cwl_cuda.hardware.load import open_machine, require_driver
 from cwl_cuda.hardware.machine import Machine
 from cwl_cuda.hardware.monitor import Monitor

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from cwl_cuda.backends.base import Outcome
+from cwl_cuda.backends.base import FAIL, NOTE, OK, Finding, Outcome
 from cwl_cuda.backends.local.backend import LocalBackend
 from cwl_cuda.backends.local.engine_facts import ask, engine_info
 from cwl_cuda.backends.single import granted
@@ -17,7 +17,6 @@ from cwl_cuda.base.arguments import split_arguments
 from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.settings import Settings
-from cwl_cuda.cli.checks.findings import FAIL, NOTE, OK, Finding
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import GpuRequest, Need
 

@@ -5,11 +5,12 @@ import io
 import os
 import tempfile
 from collections.abc import Collection
+from dataclasses import replace
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import size_of_folder
 from cwl_cuda.base.values import MIB
-from cwl_cuda.launch.command import Command
+from cwl_cuda.launch.command import Command, Mount
 
 _IN_CONTAINER = "/var/cache/cwl-cuda"
 _WORTH_KEEPING = MIB
@@ -47,6 +48,9 @@ def with_tool_cache(command: Command, folder: str, own: Collection[str]) -> Comm
     if command.engine != "none":
         seen_as = _IN_CONTAINER
         command = command.with_engine_args([_mount(command.engine, folder)])
+    if container := command.container:
+        mounts = [*container.mounts, Mount(folder, seen_as, writable=True)]
+        command = replace(command, container=replace(container, mounts=mounts))
     paths = {name: os.path.normpath(f"{seen_as}/{leaf}") for name, leaf in _FOLDERS.items()}
     return command.with_env({name: path for name, path in paths.items() if name not in own})
 

@@ -8,6 +8,7 @@ The cache, from the bottom up:
 - `manifest` describes one stored result, and checks its files.
 - `store` is the layout on disk, with its locks. `upkeep` lists and prunes it.
 - `keying` gathers a step's job and contents for its key, and `image_ids` identifies its image.
+- `handles` records each cluster job, so that `adoption` can take it over after a kill.
 - `cache` holds what a run's steps share of all this.
 - `reuse` checks a stored result and collects its outputs, with `links` and `handouts`.
 - `lookup` is one step's use of the cache, from the search to the saved result.

@@ -10,6 +10,7 @@ from typing import Any
 from cwl_cuda.backends.base import Backend
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once
+from cwl_cuda.runner.results.adoption import LeftJobs
 from cwl_cuda.runner.results.checksums import Checksums
 from cwl_cuda.runner.results.contents import Contents
 from cwl_cuda.runner.results.handouts import Handouts
@@ -37,6 +38,7 @@ class Cache:
         self.keys = KeyMaker(backend.settings, self.contents, remote=backend.remote)
         self.images = ImageIds(self.contents)
         self.handouts = handouts
+        self.left_jobs = LeftJobs(self.store, self.contents, backend)
         self.once = Once()
         self.makers: dict[str, object] = {}  # which step of this run will make each key's result
         self._stop = backend.stop

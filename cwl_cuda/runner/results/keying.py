@@ -59,7 +59,7 @@ class KeyMaker:
     def __init__(self, settings: Settings, contents: Contents, *, remote: bool) -> None:
         self._settings = settings
         self._contents = contents
-        prologue = remote and settings.slurm_prologue
+        prologue = remote and settings.get("slurm_prologue")
         self._prologue = prologue and {"class": "File", "location": os.path.abspath(prologue)}
 
     def make(self, call: ToolCall, step: Step, count: int, other: Keyed | None = None) -> Keyed:

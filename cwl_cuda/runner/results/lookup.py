@@ -14,10 +14,12 @@ from cwl_cuda.base.log import logger
 from cwl_cuda.request.model import GpuRequest
 from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.objects import container_of, paths_in
+from cwl_cuda.runner.cwl.shims.jobs import Staging
 from cwl_cuda.runner.results import reuse
 from cwl_cuda.runner.results.cache import Cache
 from cwl_cuda.runner.results.checksums import StoppedError
 from cwl_cuda.runner.results.contents import UncacheableError
+from cwl_cuda.runner.results.handles import Handle
 from cwl_cuda.runner.results.image_ids import LocalImage
 from cwl_cuda.runner.results.keying import Keyed
 from cwl_cuda.runner.results.manifest import read_manifest
@@ -41,6 +43,7 @@ class Lookup:
 
     def __init__(self, cache: Cache, call: ToolCall, step: Step) -> None:
         self.is_cacheable = True
+        self.adopted: Handle | None = None  # the job that `begin` has taken over from a killed run
         self._cache, self._call, self._step = cache, call, step
         self._keys: dict[int, Keyed] = {}  # by GPU count
         self._refused: set[str] = set()  # the entries that have been found unusable
@@ -65,6 +68,8 @@ class Lookup:
             for look in (self._find_entry, self._find_old_entry):
                 if hit := next(filter(None, map(look, options)), None):
                     return hit
+            for key in keys:
+                self._cache.left_jobs.note_need(key)
             if being_made:
                 raise BusyError
             if self._reserved is None and makers.setdefault(keys[0], self) is not self:
@@ -73,9 +78,9 @@ class Lookup:
             self._explain_miss(options[0])
         return None
 
-    def begin(self, count: int) -> Hit | str | None:
+    def begin(self, step: Step, count: int) -> Hit | str | None:
         """Return the folder for an attempt to work in, unless the result has come meanwhile."""
-        store = self._cache.store
+        store, self.adopted = self._cache.store, None
         with self._skipping_uncacheable():
             if not self.is_cacheable:
                 return None
@@ -88,6 +93,11 @@ class Lookup:
             with self._cache.writing():
                 entry, lock = store.claim(key)
                 self._draft = _Draft(entry, keyed, image, lock)
+            if left := self._cache.left_jobs.adopt(key, step, image.id if image else None):
+                entry, self.adopted = left
+                self._draft = self._draft._replace(entry=entry)
+                return str(entry.folder)
+            with self._cache.writing():
                 for abandoned in store.abandoned(key):
                     remove_tree(str(abandoned.folder))
                 entry.folder.mkdir(0o700)  # private until it is known to hold no secret
@@ -96,6 +106,27 @@ class Lookup:
             )
             return str(entry.folder)
         return None
+
+    def keep_job(self, staging: Staging, job: Any) -> None:
+        """Store the handle of the cluster's job that is about to work in that folder."""
+        draft = self._draft
+        assert draft
+        keyed = draft.keyed
+        handle = Handle(
+            backend=self._cache.left_jobs.backend_name,
+            job=job,
+            workflow=self._step.workflow,
+            folder=str(draft.entry.folder),
+            staging=staging,
+            inputs={path: keyed.contents[location] for location, path in keyed.paths.items()},
+            image_id=draft.image.id if draft.image else None,
+        )
+        with self._cache.writing():
+            handle.write(draft.entry)
+
+    def changed_under_adopted_job(self) -> str | None:
+        """Return an input of the adopted job that has changed since it was submitted."""
+        return self.adopted.changed_input(self._cache.contents) if self.adopted else None
 
     def save(self, job: Any, outputs: Any, exit_code: int | None) -> None:
         """Make that folder into a result. `exit_code` is None if the attempt has not succeeded."""
@@ -108,6 +139,7 @@ class Lookup:
             if exit_code is not None:
                 self.is_cacheable = False  # until the manifest is written
                 self.is_cacheable = self._save_result(draft, job, outputs, exit_code)
+            draft.entry.handle.unlink(missing_ok=True)
 
     def abandon(self) -> None:
         """Give up the entry of an attempt that was prepared, but is not run."""

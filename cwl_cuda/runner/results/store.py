@@ -4,6 +4,7 @@
         KEY/NAME/             the folder in which a step worked
         KEY/NAME.json         its manifest, written last. Without one, the folder is no result.
         KEY/lock              locked while a run is making this result
+        jobs/KEY.NAME         the handle of a cluster's job that works in that folder
         runs/RUN              the NAMEs that a run has used. Locked while that run lasts.
         lock                  locked by `prune`, and briefly by a run that begins to use an entry
         checksums.v1, steps.v1    see `notes`
@@ -55,6 +56,11 @@ class Entry(NamedTuple):
     def manifest(self) -> Path:
         """Where its manifest is, if it has succeeded."""
         return self.folder.with_suffix(".json")
+
+    @property
+    def handle(self) -> Path:
+        """Where its handle is, while a cluster's job works in it."""
+        return self.area / "jobs" / f"{self.key}.{self.name}"
 
 
 def find_areas(root: Path) -> list[Path]:
@@ -176,21 +182,41 @@ class Store:
         entry = Entry(self.own_area(), key, secrets.token_hex(6))
         with _not_pruning(entry.area):
             self._note_use(entry)
-            entry.folder.parent.mkdir(exist_ok=True)
-            lock = FileIO(entry.folder.parent / "lock", "a")
-            if not try_lock(lock.fileno(), fcntl.LOCK_EX):
-                lock.close()
-                raise BusyError
-        return entry, lock
+            return entry, self.lock(key)
+
+    def lock(self, key: str) -> FileIO:
+        """Return the open file that locks a key in this user's area, or raise BusyError."""
+        (folder := self.own_area() / key).mkdir(exist_ok=True)
+        lock = FileIO(folder / "lock", "a")
+        if not try_lock(lock.fileno(), fcntl.LOCK_EX):
+            lock.close()
+            raise BusyError
+        return lock
+
+    def with_handles(self, key: str | None = None) -> list[Entry]:
+        """Return this user's entries that have a handle: all, or those of one key."""
+        areas = [area for area in self.areas() if os.access(area, os.W_OK)]
+        areas = [area for area in areas if area.name.split("-")[2] == str(os.geteuid())]
+        if key:
+            return [e for area in areas for e in find_entries(area, key) if e.handle.exists()]
+        names = (
+            (area, name.partition(".")) for area in areas for name in list_names(area / "jobs")
+        )
+        return [Entry(a, key, n) for a, (key, _, n) in names if KEY.fullmatch(key) and n.isalnum()]
+
+    def is_in_use(self, entry: Entry, *, count_own: bool = True) -> bool:
+        """Tell whether this run, or another that is alive, uses an entry of this user."""
+        runs = find_runs([entry.area])
+        others = (run for run in runs if not (self._run and str(run) == self._run.name))
+        return (count_own and entry.name in self._used) or any(
+            is_locked(run) and entry.name in names_used_by(run) for run in others
+        )
 
     def abandoned(self, key: str) -> list[Entry]:
-        """Return this user's failed or unfinished entries for a key, unless a run uses them."""
+        """Return this user's failed or unfinished entries for a key that nothing uses."""
         entries = find_entries(self.own_area(), key)
-        entries = [e for e in entries if e.name not in self._used and not e.manifest.exists()]
-        runs = find_runs([self.own_area()]) if entries else []
-        others = (run for run in runs if not (self._run and str(run) == self._run.name))
-        in_use = {name for run in others if is_locked(run) for name in names_used_by(run)}
-        return [entry for entry in entries if entry.name not in in_use]
+        unfinished = (e for e in entries if not (e.manifest.exists() or e.handle.exists()))
+        return [entry for entry in unfinished if not self.is_in_use(entry)]
 
     def close(self) -> None:
         """End the run. Its file's mtime now says when its entries were last used."""

@@ -109,11 +109,13 @@ class _Uses:
 def _is_removable(entry: Entry) -> bool:
     """Tell whether an entry is one that this release knows, and this user may remove.
 
-    The manifest of an old entry stays, as the entry does. It is what tells of later damage.
+    The manifest of an old entry stays, as the entry does. It is what tells of later damage. An
+    entry with a handle stays too, because a cluster's job may be working in it.
     """
     tool, old_folder = _read(entry)
     writable = os.access(entry.folder.parent, os.W_OK) and not entry.manifest.is_dir()
-    return writable and tool not in (NEWER, UNREADABLE) and not old_folder
+    is_kept = tool in (NEWER, UNREADABLE) or old_folder or entry.handle.exists()
+    return writable and not is_kept
 
 
 def _tidy(root: Path, area: Path) -> None:

@@ -7,8 +7,6 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-import ftfy
-
 from cwl_cuda.base.errors import CwlCudaError
 
 NAME_COLUMN = "sample"
@@ -56,6 +54,8 @@ def _read_text(path: str) -> str:
         raise CwlCudaError(f"{path}: this is a workbook, and not CSV or TSV. {_SAVE_AS_CSV}")
     if len(data) > _MOST_BYTES:
         raise CwlCudaError(f"{path}: the sheet is larger than 50 MB. Is it the right file?")
+    import ftfy  # slow to import, and most runs have no sheet
+
     text = ftfy.guess_bytes(data)[0].replace("\ufeff", "")
     if "\0" in text:
         raise CwlCudaError(f"{path}: the sheet is not a text file. {_SAVE_AS_CSV}")

@@ -9,6 +9,7 @@ modules in this order:
 - `loop` is the main thread. It waits for events, and passes them to the lifecycle.
   It gets new tasks from a `driver`.
 - `preparation` stages the next step for each GPU while the GPU is still busy.
+- `earlier_jobs` decides when a killed run's cluster jobs are known not to be needed.
 - `duplicates` lets identical tasks wait for one result.
 - `workers` runs slow work in other threads: cache searches, image pulls and attempts.
 - `execution` is one attempt, in its own thread. `verdicts` finds failures behind an exit code 0,

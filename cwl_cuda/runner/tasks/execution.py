@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from cwl_cuda.backends.base import STOPPED, Backend, Outcome
+from cwl_cuda.base.causes import TEMPORARY
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.launch.command import Command
 from cwl_cuda.runner.cwl import thread_log
 from cwl_cuda.runner.cwl.call import resources_of
 from cwl_cuda.runner.cwl.errors import as_workflow_errors
 from cwl_cuda.runner.cwl.overrides import change_command
+from cwl_cuda.runner.cwl.shims.jobs import Staging
 from cwl_cuda.runner.cwl.shims.provenance import Provenance
 from cwl_cuda.runner.cwl.tool_cache import filled_own_cache
 from cwl_cuda.runner.cwl.workspace import Folders
@@ -53,6 +55,7 @@ class Execution:
         self._job: Any = None
         self._context: Any = None  # the job's
         self._folders: Folders | None = None
+        self._earlier: Staging | None = None  # of a killed run's job that this attempt has adopted
 
     def run(self) -> None:
         """Fill in the attempt. An error is raised only if the job cannot be made."""
@@ -75,13 +78,18 @@ class Execution:
 
     def _run(self) -> None:
         attempt, lookup = self._attempt, self._attempt.task.lookup
-        found = lookup.begin(self._count) if lookup else None
+        found = lookup.begin(attempt.step, self._count) if lookup else None
         if isinstance(found, Hit):
             attempt.hit = found
             return
+        self._earlier = lookup.adopted.staging if lookup and lookup.adopted else None
         self._make_job(cache_folder=found)
         try:
-            self._job.run_beside_others(self._context)
+            if self._earlier:
+                self._job.collect_from_earlier(self._earlier, self._context)
+                self._earlier.remove_temporary()
+            else:
+                self._job.run_beside_others(self._context)
         except BaseException as error:
             attempt.error, attempt.status = error, "permanentFail"
         finally:
@@ -118,6 +126,8 @@ class Execution:
         attempt.folder, attempt.folder_is_cached = folders.outdir, bool(cache_folder)
         context = folders.applied_to(context)
         context.name, context.cachedir = call.name, None
+        if self._earlier:
+            context.docker_outdir = self._earlier.outdir_as_seen
         resources = resources_of(step, self._count)
         self._job = job = call.tool.make_job(call.job_order, attempt.receive, context, resources)
         job.name = call.name  # cwltool renames it if an earlier run in this process had the name
@@ -133,14 +143,20 @@ class Execution:
         thread_log.hold(attempt.held_log)
         if not self._is_granted_as_planned():
             raise CwlCudaError(STOPPED)
+        lookup, staging = attempt.task.lookup, self._earlier or job.staging(self._context)
+        if lookup and attempt.folder_is_cached:
+            attempt.step.keep_job = functools.partial(lookup.keep_job, staging)
         attempt.outcome = outcome = self._ask_backend(command)
         if outcome.stopped:
             raise CwlCudaError(STOPPED)
+        if lookup and (changed := lookup.changed_under_adopted_job()):
+            failure = f"{changed} changed while the adopted job ran."
+            attempt.outcome = outcome = replace(outcome, failure=failure, cause=TEMPORARY)
         code = 1 if outcome.exit_code is None else outcome.exit_code
         if job.is_success(code) and not outcome.failure:
             secrets = Secrets(attempt.task.call.context.secret_store)
             attempt.outcome = outcome = with_hidden_failure(attempt, outcome, secrets)
-        settle_links(job.outdir, job.host_paths(), [job.tmpdir, job.stagedir])
+        settle_links(job.outdir, staging.host_paths, staging.temporary)
         attempt.own_cache_mib = filled_own_cache(job.outdir)
         if outcome.cut_off:
             job.inspect_outputs(functools.partial(refuse_cut_off, outcome.cut_off))
@@ -157,7 +173,7 @@ class Execution:
         command = change_command(command, attempt.task.tool, backend.settings, preserved)
         attempt.in_backend, attempt.captured = True, (command.stdout, command.stderr)
         try:
-            is_over = backend.ending or step.cancelled
+            is_over = (backend.ending or step.cancelled) and not self._earlier
             outcome = Outcome(stopped=True) if is_over else backend.run(step, command)
         finally:
             attempt.in_backend = False

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from cwl_cuda.base.log import logger
+from cwl_cuda.runner.tasks.earlier_jobs import EarlierJobs
 from cwl_cuda.runner.tasks.lifecycle import Lifecycle, Run
 from cwl_cuda.runner.tasks.states import State, TaskTable
 from cwl_cuda.runner.tasks.task import Task
@@ -61,6 +62,7 @@ class MainLoop:
         self._workers = Workers()
         self._lifecycle = Lifecycle(run, self._workers)
         self._tasks = self._lifecycle.tasks
+        self._earlier_jobs = EarlierJobs(run, self._tasks)
         self._interruptible = False
 
     def interrupt(self, number: int) -> None:
@@ -86,6 +88,9 @@ class MainLoop:
             self._interruptible = False
             self._display.close()
             self._stop()
+            self._earlier_jobs.close(
+                is_complete=not self._backend.ending, is_stopped=bool(self.signal)
+            )
         self.error = self._lifecycle.error or self.error or self._backend.stop.error
         if not self.signal:
             with self._keeping_errors():
@@ -102,6 +107,7 @@ class MainLoop:
         for call in calls:
             self._lifecycle.add(call)
         self._admit()
+        self._earlier_jobs.review()
         suspicions = self._lifecycle.suspicions
         suspicions.refresh()
         if tasks[State.QUEUED] and not (self._awaits_rivals() or suspicions.is_paused):

@@ -26,7 +26,9 @@ from support import (
     write,
 )
 
-from cwl_cuda.backends.slurm import client, stepfile
+from cwl_cuda.backends.remote import stepfile
+from cwl_cuda.backends.slurm import client
+from cwl_cuda.backends.slurm.cluster import parse_jobs
 
 pytestmark = pytest.mark.engine("slurm")
 MENU = ("--instance-types", EXAMPLES / "instance-types.yml")
@@ -307,18 +309,37 @@ def test_after_a_failure_pending_jobs_are_cancelled_and_running_ones_finish(
     assert statuses == ["permanentFail", "stopped", "stopped", "success"]
 
 
-def test_the_job_of_a_killed_run_cannot_write_into_the_reruns_result(spawn, on_slurm, journal):
-    line = 'echo "$$" >> "$HOME/lines"'
-    lines = {"out": {"type": "File", "outputBinding": {"glob": "lines"}}}
-    appends = tool(journal.script(f"{line}; {await_file('go')}; {line}"), outputs=lines)
-    argv = (*on_slurm, "--tmpdir-prefix", "tmp/", "--cachedir", "cache", document(appends))
-    killed = spawn(*argv)
+def test_a_node_that_fails_its_health_check_costs_no_step(disrupted, spawn, on_slurm):
+    check = write("check.sh", '#!/bin/sh\n[ "$SLURMD_NODENAME" != n2 ]\n')
+    os.chmod(check, 0o755)
+    with open(os.environ["SLURM_CONF"], "a") as configuration:
+        print(f"Prolog={os.path.abspath(check)}", file=configuration)
+    slurm("scontrol", "reconfigure")
+    slurm("scontrol", "update", "NodeName=n1", "Weight=9")
+    result = spawn(*on_slurm, document(tool(requirements=gpus()))).result()
+    entry = reported()["main.cwl"]
+    assert (result.code, history(entry)) == (0, ["cluster", None]), result.err
+    assert (entry["attempts"][0]["host"], entry["host"]) == ("n2", "n1")
+
+
+def test_a_site_may_hide_its_nodes(spawn, on_slurm, watch):
+    # Slurm shows root everything, so this is its answer to other users under PrivateData=nodes.
+    watch("sinfo", 'echo "slurm_load_node: Access/permission denied" >&2; exit 1')
+    path = document(tool(requirements=gpus(3)))
+    assert spawn(*on_slurm, path).result().printed.count("GPU") == 3
+    assert spawn(*on_slurm, document(tool(requirements=gpus(5)))).result().refused("gpu:5")
+
+
+def test_a_job_that_is_forgotten_after_its_node_failed_is_repeated(
+    disrupted, spawn, on_slurm, watch, journal
+):
+    watch("squeue", '"$real" "$@" | grep -v NODE_FAIL; exit 0')
+    script = journal.script(f"! {FIRST} || {{ {await_file('go')}; }}")
+    run = spawn(*on_slurm, document(tool(script, gpus())))
     until(lambda: journal.started)
-    killed.kill()
-    rerun = spawn(*argv)
-    until(lambda: len(journal.started) == 2)
-    write("go", "")
-    assert Path(rerun.result().json["out"]["path"]).read_text() == f"{journal.events[1][2]}\n" * 2
+    fail_node(*queue("%N"))
+    result = run.result(120)
+    assert (result.code, history(reported()["main.cwl"])) == (0, ["cluster", None]), result.err
 
 
 @pytest.mark.parametrize(
@@ -339,10 +360,10 @@ def test_the_forms_that_slurms_versions_print():
     nodes = "a|gpu:4\nb|gpu:a100:4(S:0-1),gpu:t4:2(S:0,2)\nc|(null)\n"
     nodes += "d|shard:8,gpu:1g.5gb:7\ne|gpu:3090:2\nf|gpu:a100:no_consume:4"
     assert [node.gpus for node in client.parse_nodes(nodes)] == [4, 6, 0, 7, 2, 4]
-    jobs = client.parse_jobs(
-        "CLUSTER: x\n7|PENDING|ReqNodeNotAvail, Reserved|a|b\n8_[1-2]|RUNNING|None|(null)\n"
+    jobs = parse_jobs(
+        "CLUSTER: x\n7|PENDING|ReqNodeNotAvail, Reserved||a|b\n8_[1-2]|RUNNING|None|n1|(null)\n"
     )
-    assert [(job.id, job.state, job.comment) for job in jobs] == [
+    assert [(job.key.id, job.state, job.tag) for job in jobs] == [
         ("7", "PENDING", "a|b"),
         ("8_[1-2]", "RUNNING", "(null)"),
     ]

@@ -376,21 +376,57 @@ def test_an_array_is_halved_until_slurm_takes_it_and_squeue_is_called_no_oftener
     assert min(b - a for a, b in itertools.pairwise(polls)) >= 2
 
 
-def test_a_rerun_cancels_what_a_killed_runner_left(site, journal):
-    script = journal.script(f"[ $1 -lt 2 ] || {{ {await_file('go')}; }}") + "; echo $1"
-    argv = (*SLURM, "--cachedir", "cache", scatter(script, 8))
-    killed = site.start(*argv)
-    until(lambda: len(journal.started) == 6 and len(site.queue()) == 6)
-    killed.await_log("completed success")
-    killed.kill()
-    old = set(site.queue())
-    rerun = site.start(*argv)
-    rerun.await_log("They are cancelled")
-    until(lambda: len(journal.started) > 6)
-    assert not old & set(site.queue())
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [("--qos=closed", "waiting cannot help"), ("--job-name=busy", "renew it and try again")],
+)
+def test_a_refusal_that_sounds_temporary_fails_at_once(site, option, words):
+    result = site.run(*SLURM, f"--sbatch={option}", scatter("true", 3))
+    assert result.code == 1 and words in result.err and "does not answer" not in result.err
+
+
+def test_a_job_that_a_sibling_takes_is_followed_there(site, journal):
+    site.ask("sacctmgr", "-i", "add", "federation", "both", "clusters=lab,other")
+    site.ask("scontrol", "update", "PartitionName=cpu", "State=DOWN")
+    try:
+        until(lambda: "other" in " ".join(site.ask("scontrol", "show", "federation")))
+        run = site.start(*SLURM, document(tool(journal.script(await_file("go")) + "; echo done")))
+        until(lambda: "REVOKED" in site.ask("squeue", "--all", "--states=all", "-o", "%T"))
+        until(lambda: journal.started and site.queue("%M", "other")[0] > "0:05")
+        write("go", "")
+        assert run.result().printed.endswith("done") and reported()["main.cwl"]["host"] == "o1"
+    finally:
+        site.ask("scontrol", "update", "PartitionName=cpu", "State=UP")
+        site.ask("sacctmgr", "-i", "delete", "federation", "both")
+
+
+def test_each_element_of_an_array_uses_only_its_own_allocation(site):
+    site.ask("scontrol", "create", "PartitionName=pair", "Nodes=c1,s1")
+    check = f"cwl-cuda doctor --backend srun > $SLURM_ARRAY_TASK_ID.txt; {await_file('go')}"
+    argv = ("sbatch", "-p", "pair", "--exclusive", "--array=0-1", "-o", "/dev/null")
+    site.ask(*argv, "--wrap", check)
+    files = [Path("0.txt"), Path("1.txt")]
+    until(lambda: all(file.exists() and "allocation" in file.read_text() for file in files))
     write("go", "")
-    assert [out.strip() for out in rerun.result().json["each"]] == list("01234567")
-    assert not list(Path("cache").glob("*.slurm-run"))
+    until(lambda: not site.queue())
+    site.ask("scontrol", "delete", "PartitionName=pair")
+    assert all("has 1 node and" in file.read_text() for file in files)
+
+
+def test_a_runner_that_is_itself_a_job_step_is_refused(site):
+    result = site.run("--backend", "srun", document(tool()), before=("srun",))
+    assert result.code == 1 and "under salloc or sbatch" in result.err
+
+
+def test_an_allocation_is_counted_in_whole_cores(site, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", os.environ["SLURM_CONF"].replace("/lab/", "/other/"))
+
+    def run(cores):
+        path = scatter("true", 2, {"ResourceRequirement": {"coresMin": cores}})
+        before = ("salloc", "-p", "threads", "-c4")
+        return site.run("--backend", "srun", "--parallel", path, before=before)
+
+    assert run(2).code == 0 and run(3).refused("3 cores")
 
 
 def test_steps_inside_an_allocation_run_at_once_on_its_gpus(site, journal):

@@ -26,7 +26,7 @@ from support import (
     write,
 )
 
-from cwl_cuda.backends.slurm.spool import SpoolReader, SpoolWriter
+from cwl_cuda.backends.remote.spool import SpoolReader, SpoolWriter
 
 MIB = 2**20
 RECORDS = Path("home-state/cwl-cuda/runs")

@@ -2,7 +2,7 @@
 
 `compat` says which releases are supported. `deferred_tool`, `jobs` and `images` change when and how
 a job is made and run. `streaming` removes the wait between scatters.
-`context` carries our data on cwltool's context. `arguments`, `provenance`,
+`context` carries our data on cwltool's context. `apptainer`, `arguments`, `provenance`,
 `workflows`, `schema_cache` and `schema_parser` extend the parts of cwltool that they are named
 after.
 """

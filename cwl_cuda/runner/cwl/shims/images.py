@@ -1,6 +1,7 @@
 """Fetching an image with cwltool's own code, but before a job is made."""
 
 import copy
+import shutil
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from cwltool.context import RuntimeContext
 from cwltool.errors import UnsupportedRequirement, WorkflowException
 
 from cwl_cuda.launch.engines import DETACHED
+from cwl_cuda.runner.cwl.shims.apptainer import find_image_without_apptainer
 from cwl_cuda.runner.cwl.shims.jobs import engine_of
 
 _BUILT_HERE = ("dockerFile", "dockerLoad", "dockerImport")
@@ -25,6 +27,7 @@ class ImageSource:
     job_class: Any
     context: RuntimeContext
     on_node: bool  # the node's engine pulls it, and this host may have none
+    remote: bool
     _found: list[str | None] = field(default_factory=list)  # what `fetch` has returned
 
     @property
@@ -62,9 +65,10 @@ class ImageSource:
         job = self.job_class(None, {}, None, [], [], "image")
         newer = [context.image_base_path] if hasattr(context, "image_base_path") else []
         # cwltool writes the image's id into the requirement, which would change cache keys.
-        found: str | None = job.get_from_requirements(
-            copy.deepcopy(requirement), pull, force, context.tmp_outdir_prefix, *newer
-        )
+        requirement, prefix = copy.deepcopy(requirement), context.tmp_outdir_prefix
+        if self.remote and self.engine == "apptainer" and not shutil.which("singularity"):
+            return find_image_without_apptainer(job, requirement, prefix, *newer)
+        found: str | None = job.get_from_requirements(requirement, pull, force, prefix, *newer)
         return found
 
     def as_cwltool_would(self, error: BaseException) -> Exception:
@@ -87,4 +91,4 @@ def image_source(
         return None
     key = tuple(requirement.get(name) for name in _FIELDS)
     on_node = remote and engine in DETACHED and any(key) and not requirement.keys() & _BUILT_HERE
-    return ImageSource(key, requirement, bool(required), job_class, context, on_node)
+    return ImageSource(key, requirement, bool(required), job_class, context, on_node, remote)

@@ -24,7 +24,8 @@ from cwltool.singularity import SingularityCommandLineJob
 from cwltool.udocker import UDockerCommandLineJob
 from cwltool.utils import visit_class
 
-from cwl_cuda.launch.command import Command
+from cwl_cuda.base.files import remove_tree
+from cwl_cuda.launch.command import Command, Container, Mount
 
 ATTEMPT_VARIABLE = "CWL_CUDA_ATTEMPT"
 _ENGINES = (  # subclasses first
@@ -43,6 +44,23 @@ class _Route:
     job: Any
     engine_arg_count: int
     own_tmpdir: bool
+    secrets: SecretStore | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staging:
+    """Where a job was set up. Another process needs that to collect its outputs."""
+
+    outdir_as_seen: str
+    host_paths: dict[str, str]  # by the paths that the tool sees
+    logs: str  # the folder of its captured output
+    temporary: list[str]
+    keeps_temporary: bool
+
+    def remove_temporary(self) -> None:
+        """Remove the temporary folders, unless they were to be kept."""
+        for folder in () if self.keeps_temporary else self.temporary:
+            remove_tree(folder)
 
 
 class _Facts:
@@ -95,10 +113,49 @@ class _Routed(_Facts):
     generatemapper: Any
     outdir: str
     tmpdir: str
+    stagedir: str
+    base_path_logs: str
+    networkaccess: bool
+    _mounts: tuple[Mount, ...] = ()
 
     def run_beside_others(self, context: RuntimeContext) -> None:
         """Run the job, while other threads run theirs."""
         cast(JobBase, self).run(context, TMPDIR_LOCK)
+
+    def collect_from_earlier(self, staging: Staging, context: RuntimeContext) -> None:
+        """Await and collect an equal job that another process set up. Nothing is staged again."""
+        cast(JobBase, self)._setup(context)
+        self.base_path_logs = staging.logs
+        self._execute([], self.environment, context)
+
+    def staging(self, context: RuntimeContext) -> Staging:
+        """Return where the job has been set up."""
+        return Staging(
+            outdir_as_seen=self.builder.outdir,
+            host_paths=self.host_paths(),
+            logs=self.base_path_logs,
+            temporary=[self.tmpdir, self.stagedir],
+            keeps_temporary=not context.rm_tmpdir,
+        )
+
+    def append_volume(
+        self, runtime: list[str], source: str, target: str, writable: bool = False, **more: bool
+    ) -> None:
+        self._mounts += (Mount(source, target, writable),)
+        super().append_volume(runtime, source, target, writable, **more)  # type: ignore[misc]
+
+    def describe_container(self, argv: list[str], secrets: SecretStore | None) -> Container:
+        """Return as data what the engine's arguments ask for."""
+        own = Mount(os.path.realpath(self.outdir), self.builder.outdir, writable=True)
+        env = {name: str(value) for name, value in self.environment.items()}
+        return Container(
+            image=argv[-1],
+            mounts=list(dict.fromkeys([own, *self._mounts])),  # Apptainer has it as --home
+            workdir=self.builder.outdir,
+            env=cast(Any, secrets.retrieve(cast(Any, env))) if secrets else env,
+            user=next((a.removeprefix("--user=") for a in argv if a.startswith("--user=")), None),
+            network=bool(self.networkaccess),
+        )
 
     def set_attempt(self, number: int) -> None:
         """Tell the command which attempt it is, from the second."""
@@ -171,7 +228,7 @@ class _Routed(_Facts):
     def _execute(
         self, runtime: list[str], env: Any, context: RuntimeContext, _: Any = None
     ) -> None:
-        route = _Route(self, len(runtime), not context.tmpdir)
+        route = _Route(self, len(runtime), not context.tmpdir, context.secret_store)
         super()._execute(runtime, env, context, route)  # type: ignore[misc]
         if self._cidfile:  # as cwltool's monitor would have
             Path(self._cidfile).unlink(missing_ok=True)
@@ -204,10 +261,11 @@ def _popen(commands: list[str], *args: Any, **given: Any) -> int:
         if script_dir:
             _stage_script(script, script_dir)
         shm = job.builder.get_requirement("http://commonwl.org/cwltool#ShmSize")[0]
+        engine_argv = commands[engine_at:tool_at]
         command = Command(
             mpi_argv=commands[:engine_at],
             engine=job.engine,
-            engine_argv=commands[engine_at:tool_at],
+            engine_argv=engine_argv,
             argv=commands[tool_at:],
             env=env,
             cwd=given["cwd"],
@@ -218,6 +276,7 @@ def _popen(commands: list[str], *args: Any, **given: Any) -> int:
             shm_size=shm and str(shm["shmSize"]),
             tmpdir=job.tmpdir if route.own_tmpdir else None,
             script_dir=script_dir,
+            container=job.describe_container(engine_argv, route.secrets) if engine_argv else None,
         )
         return int(job.run_command(command))
     finally:

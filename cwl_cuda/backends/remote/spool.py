@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from cwl_cuda.base.values import MIB
 
 FIRST = "output.txt"  # the batch script sends the node's own output here too
-SRUN = "srun.txt"  # what srun itself says
 _PIECE = 4 * MIB
 _KEPT = 4
 _GAP = b"\n[cwl-cuda: some output is left out here, because it came faster than it was read]\n"

@@ -1,7 +1,6 @@
 """Submits each job exactly once. Jobs with equal options that arrive together become one array."""
 
 import math
-import os
 import secrets
 import threading
 import time
@@ -9,10 +8,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from cwl_cuda.backends.slurm import client
-from cwl_cuda.backends.slurm.client import ControllerAwayError, JobId, LimitError
-from cwl_cuda.backends.slurm.jobspec import Options, as_arguments
-from cwl_cuda.backends.slurm.tracker import Tracked, Tracker
+from cwl_cuda.backends.remote.cluster import (
+    AwayError,
+    Job,
+    JobId,
+    LimitError,
+    Options,
+    Script,
+    Ticket,
+)
+from cwl_cuda.backends.remote.tracker import Tracked, Tracker
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
@@ -21,27 +26,22 @@ from cwl_cuda.base.log import Once
 _QUIET, _LONGEST_GATHERING = 0.25, 5.0  # seconds of waiting for more steps to come
 _RETRY = 10.0  # seconds between attempts when jobs outside this run fill the limit
 _CEILING_LIFE = 60.0  # seconds until a job limit is probed again, since other jobs may have ended
-_LARGEST_ARRAY = 1000  # Slurm's default for MaxArraySize allows it
-
-Script = Callable[[Sequence[str]], str]  # builds the batch script for a list of job folders
-
-
-def cluster_of(options: Options) -> str | None:
-    """Return the cluster, or the list of them, that sbatch is told to use."""
-    named = (os.environ.get(name) for name in ("SBATCH_CLUSTERS", "SLURM_CLUSTERS"))
-    return options.get("--clusters") or next(filter(None, named), None)
+_LARGEST_ARRAY = 1000
 
 
 @dataclass(eq=False)
-class _Request:
+class Request:
+    """A job that is to be submitted. `keep_ticket` is called before each try."""
+
     options: Options
     script: Script
-    folder: str
+    folder: str = ""
+    keep_ticket: Callable[[Ticket], None] = lambda _: None
     job: Future[Tracked | None] = field(default_factory=Future)
 
 
 class Submitter:
-    """A thread that calls sbatch. It finds Slurm's size limits by halving rejected batches."""
+    """A thread that submits. It finds the cluster's size limits by halving rejected batches."""
 
     def __init__(
         self, tracker: Tracker, stop: Stop, on_cluster: Callable[[str | None], None]
@@ -50,42 +50,39 @@ class Submitter:
         self._tracker = tracker
         self._stop = stop
         self._on_cluster = on_cluster
-        self._waiting: list[_Request] = []
+        self._waiting: list[Request] = []
         self._added_at = 0.0
         self._largest = _LARGEST_ARRAY
-        self._ceiling, self._ceiling_ends = 0, 0.0  # the run's job count at Slurm's limit
+        self._ceiling, self._ceiling_ends = 0, 0.0  # the run's job count at the limit
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._once = Once()
 
-    def submit(
-        self, options: Options, script: Script, folder: str, is_cancelled: Callable[[], bool] = bool
-    ) -> Tracked | None:
+    def submit(self, request: Request, is_cancelled: Callable[[], bool] = bool) -> Tracked | None:
         """Return the job; None if the run ends or the step is cancelled first.
 
-        Raises Slurm's refusal.
+        Raises the cluster's refusal.
         """
-        request = _Request(options, script, folder)
         with self._lock:
             self._waiting.append(request)
             self._added_at = time.monotonic()
             if self._thread is None:
-                self._thread = start_thread("sbatch", self._serve, self._stop.fail)
+                self._thread = start_thread("submit", self._serve, self._stop.fail)
         while not wait([request.job], 0.05).done:
             if self._stop.is_set():
                 return None
             if is_cancelled():
                 self._take([request])
-                request.job.add_done_callback(self._cancel_late)  # sbatch may be under way
+                request.job.add_done_callback(self._cancel_late)  # it may be under way
                 return None
         return request.job.result()
 
     def _cancel_late(self, future: Future[Tracked | None]) -> None:
         if not future.exception() and (job := future.result()):
-            self._tracker.cancel(job)
+            self._tracker.cancel([job.key])
 
     def settle(self) -> None:
-        """After a stop, wait until no sbatch is under way."""
+        """After a stop, wait until no submission is under way."""
         if thread := self._thread:
             thread.join(5)
 
@@ -100,7 +97,7 @@ class Submitter:
             for request, job in zip(self._take(batch[: len(jobs)]), jobs, strict=True):
                 request.job.set_result(job)
 
-    def _next_batch(self) -> list[_Request]:
+    def _next_batch(self) -> list[Request]:
         deadline = time.monotonic() + _LONGEST_GATHERING
         while (pause := min(self._added_at + _QUIET, deadline) - time.monotonic()) > 0:
             time.sleep(pause)
@@ -113,18 +110,18 @@ class Submitter:
                 r for r in self._waiting if (r.options, r.script) == (first.options, first.script)
             ]
 
-    def _take(self, requests: list[_Request]) -> list[_Request]:
+    def _take(self, requests: list[Request]) -> list[Request]:
         with self._lock:
             self._waiting = [request for request in self._waiting if request not in requests]
         return requests
 
-    def _send(self, batch: list[_Request]) -> Sequence[Tracked | None]:
-        """Submit the batch, or as many of its first requests as Slurm accepts."""
+    def _send(self, batch: list[Request]) -> Sequence[Tracked | None]:
+        """Submit the batch, or as many of its first requests as are accepted."""
         size, refused = self._await_room(min(len(batch), self._largest)), None
         while not (self.closed or self._stop.is_set()):
             try:
-                jobs = self._sbatch(batch[:size])
-            except ControllerAwayError:
+                jobs = self._submit_together(batch[:size])
+            except AwayError:
                 raise
             except LimitError as error:
                 size = math.ceil(size / 2) if size > 1 else self._meet_limit(error, len(batch))
@@ -139,9 +136,11 @@ class Submitter:
         return [None] * len(batch)
 
     def _meet_limit(self, error: LimitError, wanted: int) -> int:
-        """Record that Slurm accepts no more jobs. Wait, and return how many to try next."""
+        """Record that the cluster accepts no more jobs. Wait, and return how many to try next."""
         self._once.say(
-            f"Slurm takes no more jobs for now, so steps wait for room: {error}", "limit"
+            f"{self._tracker.cluster.name} takes no more jobs for now, so steps wait for room: "
+            f"{error}",
+            "limit",
         )
         self._ceiling, self._ceiling_ends = self._tracker.live, time.monotonic() + _CEILING_LIFE
         if not self._ceiling:
@@ -154,37 +153,32 @@ class Submitter:
             if time.monotonic() > self._ceiling_ends:
                 self._ceiling = 0
             elif self._ceiling - self._tracker.live >= min(wanted, self._ceiling / 2):
-                self._stop.wait(1)  # a job's result comes a moment before Slurm sees it end
+                self._stop.wait(1)  # a job's result comes a moment before its end shows
                 return min(wanted, self._ceiling - self._tracker.live)
             elif self._stop.wait(0.1):
                 break
         return wanted
 
-    def _sbatch(self, batch: list[_Request]) -> list[Tracked]:
-        options, comment = batch[0].options, self._tracker.prefix + secrets.token_hex(6)
-        array = [f"--array=0-{len(batch) - 1}"] * (len(batch) > 1)
-        arguments = [*as_arguments(options), *array, f"--comment={comment}"]
-        script, cluster = (
-            batch[0].script([request.folder for request in batch]),
-            cluster_of(options),
-        )
-        self._tracker.clusters.add(cluster)
+    def _submit_together(self, batch: list[Request]) -> list[Tracked]:
+        tracker, options = self._tracker, batch[0].options
+        tag, cluster = tracker.prefix + secrets.token_hex(6), tracker.cluster.destination(options)
+        script = batch[0].script([request.folder for request in batch])
+        tracker.clusters.add(cluster)
         self._on_cluster(cluster)
+        for index, request in enumerate(batch):
+            request.keep_ticket(Ticket(tag, index, cluster))
         tried = False
 
-        def attempt() -> JobId:
+        def attempt() -> list[JobId]:
             nonlocal tried
-            if tried:  # the last try may have reached the controller
-                for listed in client.list_jobs(cluster):
-                    if listed.comment == comment:
-                        return JobId(listed.id.partition("_")[0], listed.cluster)
+            if tried:  # the last try may have reached the cluster
+                listed = {job.index: job.key for job in tracker.listing(cluster) if job.tag == tag}
+                if listed:  # one that has ended and been forgotten gets an id that is never listed
+                    return [listed.get(n, JobId("", cluster)) for n in range(len(batch))]
             tried = True
-            return client.submit(arguments, script, self._stop)
+            return tracker.cluster.submit(options, script, len(batch), tag, self._stop)
 
-        number, actual = self._tracker.with_retries(attempt)
-        if actual and not cluster:  # a federation has sent it to a sibling
-            self._tracker.clusters.add(actual)
-            self._on_cluster(actual)
-        ids = [f"{number}_{n}" for n in range(len(batch))] if array else [number]
-        # squeue names no cluster unless it is asked for one.
-        return self._tracker.follow(JobId(each, actual or cluster) for each in ids)
+        keys = tracker.with_retries(attempt)
+        if not cluster:  # a federation may have sent it to a sibling
+            self._on_cluster(keys[0].cluster)
+        return tracker.follow(Job(key, "PENDING") for key in keys)

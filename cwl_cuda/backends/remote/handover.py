@@ -1,4 +1,4 @@
-"""What the back ends that run steps on Slurm's nodes have in common."""
+"""The base of back ends that hand each step to a node through a folder."""
 
 import abc
 import contextlib
@@ -14,22 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from cwl_cuda.backends.base import Backend, Grant, Outcome, Step, log_descriptor, use_once
-from cwl_cuda.backends.slurm import jobspec, spool, stepfile
-from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.files import read_text
-from cwl_cuda.base.log import Once, logger, printable
+from cwl_cuda.backends.remote import spool, stepfile
+from cwl_cuda.base.log import Once, logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
 from cwl_cuda.placement.choose import load_policy
 from cwl_cuda.request.model import Need
 
-_LAST_LINES = 5
-# A stand-in for Apptainer on hosts that lack it. cwltool checks the version before it looks for a
-# local image, so the stand-in answers --version.
-_NO_APPTAINER = """#!/bin/sh
-[ "$1" != --version ] || exec echo apptainer version 1.3.0
-echo "Apptainer is not on `hostname`. Pull the image on a node, and name its file." >&2; exit 127
-"""
+SHARE_THE_FOLDERS = (
+    "Put --tmpdir-prefix, --tmp-outdir-prefix, any --cachedir, the inputs and cwl-cuda itself on "
+    "a file system that the nodes share."
+)
+
+Relay = Callable[[], None]  # passes on what the node has logged and printed since the last call
 
 
 class RemoteBackend(Backend):
@@ -39,28 +36,19 @@ class RemoteBackend(Backend):
 
     def __init__(self, settings: Settings, *, parallel: bool = False, max_cores: int = 0) -> None:
         load_policy(settings.gpu_policy)
-        self._prologue = settings.slurm_prologue and os.path.abspath(settings.slurm_prologue)
-        if self._prologue:
-            _check_prologue(self._prologue)
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
-        self._folder = ""
-        self._path: str | None = None  # PATH, before it was added to
+        self._root = ""
+        self._folders: dict[Step, str] = {}
         self._not_run: set[Step] = set()
         self._once = Once()
 
     def open(self, folders: Sequence[str]) -> None:
-        """Prepare this host, which may lack programs that the nodes have."""
-        self._folder = folders[0]
+        """Put the jobs' folders into the first of these."""
+        self._root = folders[0]
         if self.settings.steps_per_gpu == "auto":
             logger.warning(
-                "Slurm gives each step its own GPUs, so --steps-per-gpu auto does nothing."
+                "The cluster gives each step its own GPUs, so --steps-per-gpu auto does nothing."
             )
-        if not shutil.which("singularity"):
-            self._path = os.environ.get("PATH", os.defpath)
-            stub = Path(tempfile.mkdtemp(prefix="bin-", dir=self._folder), "singularity")
-            stub.write_text(_NO_APPTAINER)
-            stub.chmod(0o755)
-            os.environ["PATH"] = f"{self._path}{os.pathsep}{stub.parent}"  # last, so a node's wins
 
     def ready(self) -> list[Step]:
         """Return the steps that start now."""
@@ -71,39 +59,36 @@ class RemoteBackend(Backend):
     def run(self, step: Step, command: Command) -> Outcome:
         """Have a node run the step, and wait for its outcome."""
         use_once(self._not_run, step)
-        folder = tempfile.mkdtemp(prefix="slurm-", dir=self._folder)
-        try:
-            reader = spool.SpoolReader(folder)
+        if step not in self._folders:  # an adopted job has its folder already
+            self._folders[step] = tempfile.mkdtemp(prefix="job-", dir=self._root)
+        reader = spool.SpoolReader(folder := self._folders[step])
 
-            def relay() -> None:
-                self._relay_log(folder)
-                _relay_output(step, reader)
+        def relay() -> None:
+            self._relay_log(folder)
+            _relay_output(step, reader)
 
-            outcome = self._run_from(folder, step, command, relay)
-            relay()
-            return outcome
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        outcome = self._run_from(folder, step, command, relay)
+        relay()
+        return outcome
 
     @abc.abstractmethod
-    def _run_from(
-        self, folder: str, step: Step, command: Command, relay: Callable[[], None]
-    ) -> Outcome:
+    def _run_from(self, folder: str, step: Step, command: Command, relay: Relay) -> Outcome:
         """Run the step through this folder, calling `relay` now and then."""
 
+    @abc.abstractmethod
+    def _script(self, folders: Sequence[str]) -> str:
+        """Return the script that runs the step of one of these folders on a node."""
+
+    def _failure_to_start(self, folder: str) -> Outcome | None:
+        """Return an outcome if the folder shows that its script failed before the step."""
+        return None
+
     def release(self, step: Step) -> None:
-        """Make room for another step."""
+        """Remove the job's folder. Until the result was saved, a rerun could have needed it."""
+        if folder := self._folders.pop(step, None):
+            shutil.rmtree(folder, ignore_errors=True)
         self._not_run.discard(step)
         super().release(step)
-
-    def close(self) -> None:
-        """End the run."""
-        if self._path is not None:
-            os.environ["PATH"] = self._path
-        super().close()
-
-    def _script(self, folders: Sequence[str]) -> str:
-        return jobspec.batch_script(folders, self._prologue)
 
     def _write_step(
         self, folder: str, step: Step, need: Need, command: Command, **more: Any
@@ -119,30 +104,12 @@ class RemoteBackend(Backend):
         )
         stepfile.write_step(folder, content)
 
-    def _prologue_failure(self, folder: str) -> Outcome | None:
-        if not (self._prologue and stepfile.PROLOGUE_FAILED in os.listdir(folder)):
-            return None
-        printed = b"".join(spool.SpoolReader(folder).read()).decode(errors="replace")
-        last_lines = printable(" | ".join(printed.strip().splitlines()[-_LAST_LINES:]))
-        return Outcome(
-            failure=f"the prologue {self._prologue} failed: {last_lines or 'it printed nothing'}"
-        )
-
     def _relay_log(self, folder: str) -> None:
         """Pass on the node's messages."""
         with contextlib.suppress(OSError, ValueError):
             for line in Path(folder, stepfile.LOG).read_text("utf-8").splitlines():
                 level, message = json.loads(line)
                 self._once.say(message, level=level)
-
-
-def _check_prologue(path: str) -> None:
-    """Reject Windows line endings and a byte order mark, which bash would silently misread."""
-    if read_text(path, "Slurm prologue").encode() != Path(path).read_bytes():
-        raise CwlCudaError(
-            f"{path}: the Slurm prologue has Windows line endings or a byte order mark, which bash "
-            "takes for part of its commands. Save it without them, or run dos2unix on it."
-        )
 
 
 def unreported_outcome(folder: str, **ending: Any) -> Outcome:

@@ -1,0 +1,291 @@
+"""The base of back ends that submit a job for each step."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from cwl_cuda.backends.base import STOPPED, Outcome, Step
+from cwl_cuda.backends.remote import stepfile
+from cwl_cuda.backends.remote.cluster import GONE, Cluster, Job, JobId, Options, Ticket
+from cwl_cuda.backends.remote.handover import (
+    SHARE_THE_FOLDERS,
+    Relay,
+    RemoteBackend,
+    unreported_outcome,
+)
+from cwl_cuda.backends.remote.leftovers import RunFile, cancel_strays, ids_of
+from cwl_cuda.backends.remote.submitter import Request, Submitter
+from cwl_cuda.backends.remote.tracker import Tracked, Tracker, forgotten
+from cwl_cuda.base.causes import CLUSTER
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import remove_tree
+from cwl_cuda.base.log import logger
+from cwl_cuda.base.settings import Settings
+from cwl_cuda.launch.command import Command
+
+_POLL_SECONDS = 0.1  # seconds between looks at a job's folder, at first
+_FILE_SYSTEM_LAG = 60.0  # seconds for a shared file system to show the result
+_FINAL_STATE_WAIT = 15.0  # seconds for the cluster to report why a step was killed
+_REFILL = 30.0  # the most seconds that free queue slots wait for a larger batch
+_RECENT = 5.0  # seconds for which one listing of the queue serves all adoptions
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """What a later run needs to adopt a job."""
+
+    folder: str
+    ticket: Ticket
+
+
+class BatchBackend(RemoteBackend):
+    """Submits, follows, cancels and adopts jobs. A subclass says what each job asks for."""
+
+    adopts = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        cluster: Cluster,
+        poll_seconds: float,
+        *,
+        parallel: bool = False,
+        max_cores: int = 0,
+    ) -> None:
+        super().__init__(settings, parallel=parallel, max_cores=max_cores)
+        self._name, self._least_poll = cluster.name, poll_seconds
+        self._tracker = Tracker(cluster, self.stop, poll_seconds)
+        self._run_file = RunFile(None, self._tracker)
+        self._submitter = Submitter(self._tracker, self.stop, lambda to: self._run_file.note(to))
+        self._jobs: dict[Step, Tracked] = {}
+        self._refilled_at = 0.0
+        self._cancelling = threading.Lock()
+        self._cancelled = self._has_dead_runs = False
+
+    @abc.abstractmethod
+    def _submit_step(self, folder: str, step: Step, command: Command) -> Tracked | None:
+        """Write the step file and `_submit` its job. Raise CwlCudaError if that is refused."""
+
+    def open(self, folders: Sequence[str]) -> None:
+        """Cancel the jobs of killed runs that cannot be adopted."""
+        super().open(folders)
+        self._run_file = RunFile(self.cachedir, self._tracker)
+        self._has_dead_runs = self._cancel_strays()
+
+    def ready(self) -> list[Step]:
+        """Return the steps to submit now. Waits until the queue has room for a whole batch."""
+        room, now = self.max_running - len(self._running), time.monotonic()
+        enough = room >= min(len(self._queue), self.max_running / 2)
+        if not (enough or now - self._refilled_at > _REFILL or self._queue.first.attempt > 1):
+            return []
+        steps = super().ready()
+        self._refilled_at = now if steps else self._refilled_at
+        return steps
+
+    def adopt(self, step: Step, job: Any) -> str | None:
+        """Take over a job that still runs, or that has left a result."""
+        if (claim := _read_claim(job)) is None:
+            return "its handle is damaged"
+        found = self._tracker.find(claim.ticket, _RECENT)
+        outcome = stepfile.read_record(claim.folder, Outcome)
+        # A killed run's submission may still arrive. Without the step file, it runs nothing.
+        if not (found or outcome or stepfile.withdraw_step(claim.folder)):
+            found = self._tracker.find(claim.ticket)
+        seen = found or forgotten(JobId("", claim.ticket.cluster))
+        if not os.path.isdir(claim.folder):
+            return "its folder is gone"
+        if outcome and (outcome.stopped or _died(outcome)):
+            return "it was ended by a signal"
+        if seen.ending and not outcome and (seen.ending.cause or not seen.ending.by_itself):
+            return f"it {seen.ending.words}"
+        if seen.ending:
+            self._jobs[step] = tracked = Tracked(seen)
+            tracked.ended.set()
+        else:
+            self._jobs[step] = self._tracker.follow([seen])[0]
+        self._folders[step] = claim.folder
+        logger.info("[job %s] adopts %s, which an earlier run left", step.name, self._label(seen))
+        return None
+
+    def discard(self, jobs: Sequence[Any]) -> list[str]:
+        """Cancel jobs of a killed run, and remove their folders."""
+        claims = list(filter(None, map(_read_claim, jobs)))
+        for claim in claims:
+            stepfile.withdraw_step(claim.folder)
+        found = (self._tracker.find(claim.ticket, _RECENT) for claim in claims)
+        live = [job for job in found if job and not job.ending]
+        if live and not self._tracker.cancel([job.key for job in live]):
+            raise CwlCudaError(f"{self._name} did not cancel the jobs {ids_of(live)}.")
+        for claim in claims:
+            remove_tree(claim.folder)
+        return [job.key.id for job in live]
+
+    def _run_from(self, folder: str, step: Step, command: Command, relay: Relay) -> Outcome:
+        try:
+            job = self._jobs.get(step) or self._submit_step(folder, step, command)
+        except CwlCudaError as error:
+            if not self.stop.is_set():
+                return Outcome(failure=str(error))
+            job = None
+        if job is None:
+            self._cancel_all()
+            return Outcome(failure=STOPPED, stopped=True)
+        self._jobs[step] = job
+        outcome = self._await(step, job, folder, relay)
+        return replace(outcome, job_id=job.key.id or outcome.job_id)
+
+    def _submit(self, step: Step, options: Options, folder: str) -> Tracked | None:
+        """Return the step's job; None if the run ends or the step is cancelled first."""
+
+        def keep_ticket(ticket: Ticket) -> None:
+            if step.keep_job:
+                step.keep_job(msgspec.to_builtins(_Claim(folder, ticket)))
+
+        request = Request(options, self._script, folder, keep_ticket)
+        return self._submitter.submit(request, lambda: step.cancelled)
+
+    def _label(self, job: Job) -> str:
+        number, cluster = job.key
+        return " ".join([self._name, "job", *filter(None, [number, cluster and f"of {cluster}"])])
+
+    def _await(self, step: Step, job: Tracked, folder: str, relay: Relay) -> Outcome:
+        began = time.monotonic()
+        deadline, was_cancelled = None, False
+        while (outcome := stepfile.read_record(folder, Outcome)) is None:
+            now = time.monotonic()
+            relay()
+            if failed := self._failure_to_start(folder):
+                self._tracker.forget(job)
+                return failed
+            if ending := job.seen.ending:
+                deadline = deadline or now + _FILE_SYSTEM_LAG * ending.by_itself
+                if now >= deadline:
+                    return self._without_result(step, job.seen, folder)
+            if (self.draining or step.cancelled) and stepfile.withdraw_step(folder):
+                self._tracker.forget(job)
+                self._tracker.cancel([job.key])  # should that fail, it ends as soon as it starts
+                return Outcome(failure=STOPPED, stopped=True)
+            if step.cancelled and not was_cancelled:
+                was_cancelled = self._tracker.cancel([job.key])
+            if self.stop.wait(min(_POLL_SECONDS + (now - began) / 100, 2)):
+                self._cancel_all()
+                late = stepfile.read_record(folder, Outcome)
+                if late and not (late.failure or late.exit_code):  # it had finished, and is kept
+                    return late
+                return unreported_outcome(folder, failure=STOPPED, stopped=True)
+        if (outcome.stopped or outcome.exit_code != 0) and not step.cancelled:
+            outcome = self._with_final_state(job, folder, outcome)
+        self._tracker.forget(job)
+        return outcome
+
+    def _without_result(self, step: Step, job: Job, folder: str) -> Outcome:
+        """Return the outcome of a job that has ended, and has sent none."""
+        ending = job.ending or GONE
+        failure, cause = self._describe(job, folder), ending.cause
+        # A node that fails its health check ends the job as a user would, but before it begins.
+        ended_there = job.host and not (cause or ending.by_itself or step.cancelled)
+        if ended_there and stepfile.withdraw_step(folder):
+            failure = f"{self._label(job)} was ended on {job.host} before it began ({job.state})."
+            cause = CLUSTER
+        outcome = unreported_outcome(folder, failure=failure, cause=cause)
+        return replace(outcome, host=outcome.host or job.host)
+
+    def _with_final_state(self, job: Tracked, folder: str, outcome: Outcome) -> Outcome:
+        """Add how the cluster saw the job end.
+
+        It ends a job with signals, so the node cannot tell that apart from a stop of the run.
+        """
+        self._tracker.hurry()
+        signalled = outcome.stopped or _died(outcome)
+        deadline = time.monotonic() + _FINAL_STATE_WAIT + self._least_poll * signalled
+        while (
+            not job.ended.is_set()
+            and time.monotonic() < deadline
+            and not self.stop.wait(_POLL_SECONDS)
+        ):
+            continue
+        ending, message = job.seen.ending, self._describe(job.seen, folder)
+        cause = (ending and ending.cause) or outcome.cause
+        killed = _died(outcome) and ending and not ending.by_itself
+        if killed or (outcome.stopped and not self.stop.is_set()):
+            return replace(outcome, failure=message, stopped=False, cause=cause)
+        if ending and ending.cause and not ending.by_itself:
+            # The tool's own codes still say whether it has failed.
+            return replace(outcome, cause=cause, detail=message)
+        return outcome
+
+    def _describe(self, job: Job, folder: str) -> str:
+        """Say how a job ended."""
+        message = (
+            f"{self._label(job)} {job.ending.words if job.ending else 'was ended by a signal'}"
+        )
+        if not job.ending or not job.ending.by_itself or job.ending.cause:
+            return f"{message} ({job.state})."
+        if not os.path.exists(os.path.join(folder, stepfile.LOG)):
+            return (
+                f"{message} without running its step: its node cannot see {folder}, or cannot "
+                f"run {sys.executable}. {SHARE_THE_FOLDERS}"
+            )
+        return f"{message}: it was killed by a signal ({job.state})."
+
+    def _cancel_all(self) -> None:
+        with self._cancelling:
+            if self.stop.is_set() and not self._cancelled:
+                self._cancelled = True
+                self._tracker.cancel_all(self._submitter.settle)
+
+    def _cancel_strays(self) -> bool:
+        def adoptable() -> list[Ticket]:
+            return [claim.ticket for claim in map(_read_claim, self.kept_jobs()) if claim]
+
+        cachedir = self.cachedir
+        return bool(cachedir and cancel_strays(cachedir, self._tracker, self.stop, adoptable))
+
+    def release(self, step: Step) -> None:
+        """Make room for another step, and cancel a job that was adopted but never awaited."""
+        job = self._jobs.pop(step, None)
+        if job and step in self._not_run and not job.ended.is_set() and not self.stop.is_set():
+            self._tracker.forget(job)
+            self._tracker.cancel([job.key])
+        super().release(step)
+
+    def drain(self) -> None:
+        """Submit nothing more."""
+        super().drain()
+        self._submitter.closed = True
+
+    def board(self) -> list[tuple[str, str]]:
+        """Return the jobs that hold or await GPUs."""
+        jobs = [(step, job.seen) for step, job in list(self._jobs.items()) if step.gpu_count]
+        return [(f"job {job.key.id}", f"{s.name} ({job.state.lower()})") for s, job in jobs[:8]]
+
+    def close(self) -> None:
+        """Leave nothing in the queue."""
+        self._cancel_all()
+        if self._has_dead_runs and not self.stop.is_set():
+            with contextlib.suppress(CwlCudaError):  # the next run tries again
+                self._cancel_strays()
+        self._run_file.close(keep=self._cancelled)
+        super().close()
+
+
+def _read_claim(job: Any) -> _Claim | None:
+    try:
+        return msgspec.convert(job, _Claim)
+    except msgspec.ValidationError:
+        return None
+
+
+def _died(outcome: Outcome) -> bool:
+    """Tell whether a signal ended the step."""
+    return not 0 <= (outcome.exit_code or 0) < 128

@@ -1,0 +1,113 @@
+"""Finding the jobs of killed runs that used the same --cachedir, and cancelling the useless ones.
+
+Each run keeps a locked file in the cache. The file's name gives the prefix of the jobs' tags, and
+its lines list their clusters. A file that is not locked belongs to a dead run.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import IO
+
+from cwl_cuda.backends.remote.cluster import Job, JobId, Ticket
+from cwl_cuda.backends.remote.tracker import Tracker
+from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import try_lock
+from cwl_cuda.base.log import logger, plural
+
+_NAMED = 10
+
+
+class RunFile:
+    """The file that identifies this run's jobs. Without a cache, no file is written."""
+
+    def __init__(self, cachedir: str | None, tracker: Tracker) -> None:
+        name = _file_name(tracker, tracker.prefix.split(":")[1])
+        self._path = Path(cachedir, name) if cachedir else None
+        self._file: IO[str] | None = None
+        self._clusters: set[str | None] = set()
+
+    def note(self, cluster: str | None) -> None:
+        """Record, before the first job goes there, that the run uses a cluster."""
+        if self._path is None or cluster in self._clusters:
+            return
+        try:
+            if self._file is None:
+                self._file = self._path.open("a", encoding="utf-8")
+                fcntl.flock(self._file, fcntl.LOCK_EX)
+            print(json.dumps(cluster), file=self._file, flush=True)
+        except OSError as error:
+            raise CwlCudaError(
+                f"{self._path}: cannot write to the cache: {error.strerror}."
+            ) from error
+        self._clusters.add(cluster)
+
+    def close(self, *, keep: bool) -> None:
+        """Remove the file, unless jobs may be left."""
+        if self._file and self._path:
+            if not keep:
+                self._path.unlink(missing_ok=True)
+            self._file.close()
+
+
+def cancel_strays(
+    cachedir: str, tracker: Tracker, stop: Stop, adoptable: Callable[[], Collection[Ticket]]
+) -> bool:
+    """Cancel the jobs of this user's dead runs that cannot be adopted, and wait for their end.
+
+    Return True if other jobs of such runs are still in the queue.
+    """
+    any_left = False
+    for path in Path(cachedir).glob(_file_name(tracker, "*")):
+        with contextlib.suppress(FileNotFoundError), path.open("r+", encoding="utf-8") as file:
+            # An empty file is still being created by a live run.
+            if not (try_lock(file.fileno(), fcntl.LOCK_EX) and (lines := file.readlines())):
+                continue
+            prefix = f"cwl-cuda:{path.name.split('.')[1]}:"
+            clusters = [json.loads(line) for line in lines if line.endswith("\n")]
+            spared = {(ticket.tag, ticket.index) for ticket in adoptable()}
+            if _cancel_all_but(spared, prefix, clusters, tracker, stop) or stop.is_set():
+                any_left = True
+            else:
+                path.unlink()
+    return any_left
+
+
+def _cancel_all_but(
+    spared: set[tuple[str, int]],
+    prefix: str,
+    clusters: list[str | None],
+    tracker: Tracker,
+    stop: Stop,
+) -> bool:
+    cancelled: set[JobId] = set()
+    while True:
+        listed = (job for cluster in clusters for job in tracker.listing(cluster))
+        live = [job for job in listed if job.tag.startswith(prefix) and not job.ending]
+        strays = [job for job in live if (job.tag, job.index) not in spared]
+        if not strays or stop.is_set():
+            return bool(live)
+        fresh = [job for job in strays if job.key not in cancelled]
+        if fresh and tracker.cancel([job.key for job in fresh]):
+            cancelled.update(job.key for job in fresh)
+            logger.warning(
+                "An earlier run with this --cachedir left %s that cannot be adopted. They are "
+                "cancelled, and their steps run again: %s",
+                plural(len(fresh), f"{tracker.cluster.name} job"),
+                ids_of(fresh),
+            )
+        stop.wait(1)
+
+
+def ids_of(jobs: Iterable[Job]) -> str:
+    """Return the first few of the jobs' ids, for a message."""
+    ids = [job.key.id for job in jobs]
+    return " ".join(ids[:_NAMED]) + " ..." * (len(ids) > _NAMED)
+
+
+def _file_name(tracker: Tracker, run: str) -> str:
+    return f"{os.geteuid()}.{run}.{tracker.cluster.name.lower()}-run"

@@ -1,0 +1,182 @@
+"""Following all of one run's jobs with one poll, and cancelling them."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from cwl_cuda.backends.remote.cluster import GONE, AwayError, Cluster, Job, JobId, Ticket
+from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.background import start_thread
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import Once, logger, printable
+
+PATIENCE = 600.0  # how many seconds to keep trying a cluster that does not answer
+_TIMEOUT = 90.0  # seconds for one command
+_POLL_MOST = 10.0
+_CANCEL_PATIENCE = 20.0
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Tracked:
+    """A job of this run."""
+
+    seen: Job  # at the last poll
+    submitted: float = field(default_factory=time.monotonic)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def key(self) -> JobId:
+        """Its id and its cluster."""
+        return self.seen.key
+
+
+class Tracker:
+    """Tracks the run's jobs. The tag of each job that it submits starts with `prefix`."""
+
+    def __init__(self, cluster: Cluster, stop: Stop, least_interval: float) -> None:
+        self.cluster = cluster
+        self.prefix = f"cwl-cuda:{secrets.token_hex(6)}:"
+        self.clusters: set[str | None] = set()  # the clusters that may have this run's jobs
+        self._stop = stop
+        self._jobs: set[Tracked] = set()
+        self._poller: threading.Thread | None = None
+        self._interval = self._least_interval = least_interval
+        self._listings: dict[str | None, tuple[float, list[Job]]] = {}
+        self._finding = threading.Lock()
+        self._once = Once()
+
+    @property
+    def live(self) -> int:
+        """The number of jobs that have not been seen to end."""
+        return len(self._jobs)
+
+    def with_retries(self, ask: Callable[[], T]) -> T:
+        """Call `ask`, and retry while the cluster does not answer."""
+        deadline, pause = time.monotonic() + PATIENCE, 0.5
+        while True:
+            try:
+                return ask()
+            except AwayError as error:
+                if time.monotonic() > deadline or self._stop.is_set():
+                    raise
+                message = f"{self.cluster.name} does not answer ({error}); trying again."
+                self._once.say(message, key="away")
+                self._stop.wait(pause)
+                pause = min(2 * pause, _POLL_MOST)
+
+    def listing(self, cluster: str | None, oldest: float = 0) -> list[Job]:
+        """Return the user's jobs. A listing that is up to `oldest` seconds old will do."""
+        wanted = time.monotonic() - oldest
+        with self._finding:
+            if self._listings.get(cluster, (-math.inf,))[0] < wanted:
+                asked = time.monotonic()
+                jobs = self.with_retries(lambda: self.cluster.poll(cluster, _TIMEOUT))
+                self._listings[cluster] = asked, jobs
+            return self._listings[cluster][1]
+
+    def find(self, ticket: Ticket, oldest: float = 0) -> Job | None:
+        """Return the job that was submitted with this ticket, if the cluster still knows it."""
+        jobs = self.listing(ticket.cluster, oldest)
+        return next((j for j in jobs if (j.tag, j.index) == (ticket.tag, ticket.index)), None)
+
+    def follow(self, jobs: Iterable[Job]) -> list[Tracked]:
+        """Begin to follow jobs."""
+        tracked = [Tracked(job) for job in jobs]
+        self.clusters.update({job.key.cluster for job in tracked})
+        self._jobs.update(tracked)
+        self.hurry()
+        if not self._poller:
+            self._poller = start_thread("poll", self._poll, self._stop.fail)
+        return tracked
+
+    def hurry(self) -> None:
+        """Poll soon: something is changing."""
+        self._interval = self._least_interval
+
+    def forget(self, job: Tracked) -> None:
+        """Stop following a job whose result is in."""
+        self._jobs.discard(job)
+
+    def cancel(self, jobs: Sequence[JobId]) -> bool:
+        """Ask the cluster to cancel jobs. Return False if it could not be asked."""
+        try:
+            self.cluster.cancel(jobs, _TIMEOUT)
+        except CwlCudaError as error:
+            logger.debug("Cancelling: %s", error)
+            return False
+        self.hurry()
+        return True
+
+    def cancel_all(self, settle: Callable[[], None]) -> None:
+        """Cancel all the run's jobs, and wait until they have ended.
+
+        `settle` waits for any submission in progress, whose jobs are then cancelled too.
+        """
+        deadline = time.monotonic() + _CANCEL_PATIENCE
+        cancelled: set[JobId] = set()
+        left = [job.key for job in list(self._jobs)]
+        while self.clusters and (patience := deadline - time.monotonic()) > 0:
+            try:
+                self.cluster.cancel([job for job in left if job not in cancelled], patience)
+                cancelled.update(left)
+                settle()
+                left = [job.key for job in self._own_jobs(patience) if not job.ending]
+                if not left:
+                    return
+            except CwlCudaError as error:
+                logger.debug("Cancelling: %s", error)
+            time.sleep(0.3)
+        for cluster in {job.cluster for job in left}:
+            command = self.cluster.cancel_command([job for job in left if job.cluster == cluster])
+            logger.warning("%s jobs may be left. End them with: %s", self.cluster.name, command)
+
+    def _own_jobs(self, seconds: float = _TIMEOUT) -> list[Job]:
+        # By id too: an adopted job has another run's tag, and some sites overwrite tags.
+        keys = {job.key for job in list(self._jobs)}
+        listed = (job for each in list(self.clusters) for job in self.cluster.poll(each, seconds))
+        return [job for job in listed if job.tag.startswith(self.prefix) or job.key in keys]
+
+    def _poll(self) -> None:
+        polled = answered = time.monotonic()
+        while not self._stop.wait(min(self._least_interval, 0.25)):
+            if not self._jobs:
+                answered = time.monotonic()
+            if not self._jobs or time.monotonic() - polled < self._interval:
+                continue
+            asked = time.monotonic()
+            self._interval = max(min(self._interval * 1.3, _POLL_MOST), self._least_interval)
+            try:
+                listed = {job.key: job for job in self._own_jobs()}
+                answered = time.monotonic()
+            except CwlCudaError as error:
+                # Running jobs need no controller, and their results arrive as files.
+                if time.monotonic() - answered > PATIENCE:
+                    message = f"{self.cluster.name} has not answered for {PATIENCE:g} s: {error}"
+                    self._once.say(message, key="long")
+                continue
+            finally:
+                polled = time.monotonic()
+            for job in [job for job in list(self._jobs) if job.submitted < asked]:
+                self._update(job, listed.get(job.key) or forgotten(job.key, job.seen.host))
+
+    def _update(self, job: Tracked, seen: Job) -> None:
+        job.seen = seen
+        if seen.obstacle:
+            message = f"{self.cluster.name} job {seen.key.id} waits: {printable(seen.obstacle)}."
+            self._once.say(message, key=seen.obstacle.partition(",")[0])
+        if seen.ending:
+            self.forget(job)
+            job.ended.set()
+
+
+def forgotten(key: JobId, host: str | None = None) -> Job:
+    """Return what stands for a job that its cluster no longer lists."""
+    return Job(key, "forgotten", host=host, ending=GONE)

@@ -1,0 +1,115 @@
+"""The cluster jobs that killed runs have left in the cache: adopting them, or cancelling them.
+
+A job belongs to the run that holds the lock of its key, so two living runs never both own one.
+"""
+
+import contextlib
+from typing import Any
+
+from cwl_cuda.backends.base import Backend, Step
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.files import remove_tree
+from cwl_cuda.base.log import logger, plural
+from cwl_cuda.runner.results.contents import Contents
+from cwl_cuda.runner.results.handles import Handle, read_handle
+from cwl_cuda.runner.results.store import BusyError, Entry, Store
+
+_NAMED = 10
+
+
+class LeftJobs:
+    """One run's view of them. Any thread may call it."""
+
+    def __init__(self, store: Store, contents: Contents, backend: Backend) -> None:
+        self.can_adopt = backend.adopts
+        self.backend_name = backend.settings.backend.lower()
+        self._store, self._contents, self._backend = store, contents, backend
+
+    def kept_jobs(self) -> list[Any]:
+        """Return the back end's record of every job that has a usable handle."""
+        return [handle.job for handle in map(self._usable, self._store.with_handles()) if handle]
+
+    def note_need(self, key: str) -> None:
+        """Keep every run from cancelling a job that is making this result."""
+        for entry in self._store.with_handles(key) if self.can_adopt else ():
+            self._store.use(entry)
+
+    def adopt(self, key: str, step: Step, image_id: str | None) -> tuple[Entry, Handle] | None:
+        """Have the back end take over a job for this key, whose lock the caller holds."""
+        for entry in self._store.with_handles(key) if self.can_adopt else ():
+            try:
+                handle = read_handle(entry)
+            except ValueError as error:
+                reason: str | None = str(error)
+            else:
+                if not self._is_own(entry, handle):
+                    continue
+                reason = self._objection(entry, handle, image_id)
+                if not (reason := reason or self._backend.adopt(step, handle.job)):
+                    self._store.use(entry)
+                    return entry, handle
+                self._backend.discard([handle.job])
+                handle.staging.remove_temporary()
+            logger.warning(
+                "[job %s] runs again. An earlier run left a job for it, but %s.", step.name, reason
+            )
+            _remove(entry)
+        return None
+
+    def cancel_unneeded(self, workflow: str | None, *, even_own: bool = False) -> None:
+        """Cancel this workflow's jobs that no living run needs. Another workflow's are left.
+
+        With `even_own`, this run is ending and needs none.
+        """
+        with contextlib.ExitStack() as locks:
+            unneeded: dict[Entry, Handle] = {}
+            for entry in self._store.with_handles():
+                handle = self._usable(entry)
+                if handle and handle.workflow == workflow:
+                    with contextlib.suppress(BusyError, OSError):
+                        locks.enter_context(self._store.lock(entry.key))
+                        is_needed = self._store.is_in_use(entry, count_own=not even_own)
+                        if entry.handle.exists() and not is_needed:
+                            unneeded[entry] = handle
+            try:
+                ids = self._backend.discard([h.job for h in unneeded.values()]) if unneeded else []
+            except CwlCudaError as error:
+                logger.warning("The jobs of an earlier run may be left: %s", error)
+                return
+            for entry, handle in unneeded.items():
+                handle.staging.remove_temporary()
+                _remove(entry)
+        if ids:
+            logger.warning(
+                "An earlier run left %s that this run does not need. They are cancelled: %s",
+                plural(len(ids), "job"),
+                " ".join(ids[:_NAMED]) + " ..." * (len(ids) > _NAMED),
+            )
+
+    def count_unowned(self) -> int:
+        """Return the number of jobs that wait for a run to adopt them."""
+        entries = self._store.with_handles()
+        return sum(bool(self._usable(e)) and not self._store.is_being_made(e.key) for e in entries)
+
+    def _usable(self, entry: Entry) -> Handle | None:
+        with contextlib.suppress(ValueError):
+            if self._is_own(entry, handle := read_handle(entry)):
+                return handle
+        return None
+
+    def _is_own(self, entry: Entry, handle: Handle) -> bool:
+        return (handle.backend, handle.folder) == (self.backend_name, str(entry.folder))
+
+    def _objection(self, entry: Entry, handle: Handle, image_id: str | None) -> str | None:
+        if entry.manifest.exists() or not entry.folder.is_dir():
+            return "its folder is no longer usable"
+        if handle.image_id != image_id:
+            return "the image has changed since"
+        changed = handle.changed_input(self._contents)
+        return changed and f"{changed} has changed since"
+
+
+def _remove(entry: Entry) -> None:
+    if not entry.manifest.exists():
+        remove_tree(str(entry.folder))
+    entry.handle.unlink(missing_ok=True)
