@@ -93,7 +93,12 @@ def test_a_command_describes_its_container(cli, engine, monkeypatch, name):
     process["inputs"]["n"] = {"type": "File", "inputBinding": {"position": 1}}
     file = os.path.abspath(write("in.txt", ""))
     changes = ("--tool-cache", "kept", "--for-step", "*:env=A=b")
-    cli(*options, *changes, document(process), "--n", file)
+    cli(
+        *options,
+        *changes,
+        document(process),
+        write("job.json", {"n": {"class": "File", "path": file}}),
+    )
     ((argv, cwd, container),) = [(each.argv, each.cwd, each.container) for each in commands]
     mounts = {mount.target: (mount.source, mount.writable) for mount in container.mounts}
     assert (mounts[argv[-1]], mounts[container.workdir]) == ((file, False), (cwd, True))

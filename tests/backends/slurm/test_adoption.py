@@ -133,8 +133,8 @@ def test_staged_files_and_links_are_collected_as_in_an_unbroken_run(start, journ
 
 def test_a_job_that_is_not_needed_is_cancelled_at_once(start, journal):
     path = document(waiting(journal))
-    old = leave_one_job(start, journal, path, "--n", 0)
-    rerun = start(path, "--n", 1)
+    old = leave_one_job(start, journal, path)
+    rerun = start(path, write("job.json", {"n": 1}))
     until(lambda: journal.started == ["0", "1"])  # it needs the old job's GPUs
     release()
     result = rerun.result()
@@ -142,12 +142,15 @@ def test_a_job_that_is_not_needed_is_cancelled_at_once(start, journal):
 
 
 def test_a_job_whose_own_input_has_changed_is_not_adopted(start, journal):
+    def job_with(name):
+        return write("job.json", {"n": {"class": "File", "path": write(name, "right")}})
+
     process = tool(f'({journal.script(await_file("go"))}) > /dev/null; cat "$1"', gpus(4))
     process["inputs"]["n"] = {"type": "File", "inputBinding": {"position": 1}}
     path = document(process)
-    leave_one_job(start, journal, path, "--n", write("a/in.txt", "right"))
+    leave_one_job(start, journal, path, job_with("a/in.txt"))
     write("a/in.txt", "wrong")
-    rerun = start(path, "--n", write("b/in.txt", "right"))
+    rerun = start(path, job_with("b/in.txt"))
     rerun.await_log("has changed since")
     release()
     assert rerun.result().printed == "right"

@@ -387,7 +387,7 @@ def test_a_refusal_that_sounds_temporary_fails_at_once(site, option, words):
 
 def test_a_job_that_a_sibling_takes_is_followed_there(site, journal):
     site.ask("sacctmgr", "-i", "add", "federation", "both", "clusters=lab,other")
-    site.ask("scontrol", "update", "PartitionName=cpu", "State=DOWN")
+    site.ask("scontrol", "update", "NodeName=c1", "State=DRAIN", "Reason=test")
     try:
         until(lambda: "other" in " ".join(site.ask("scontrol", "show", "federation")))
         run = site.start(*SLURM, document(tool(journal.script(await_file("go")) + "; echo done")))
@@ -396,7 +396,7 @@ def test_a_job_that_a_sibling_takes_is_followed_there(site, journal):
         write("go", "")
         assert run.result().printed.endswith("done") and reported()["main.cwl"]["host"] == "o1"
     finally:
-        site.ask("scontrol", "update", "PartitionName=cpu", "State=UP")
+        site.ask("scontrol", "update", "NodeName=c1", "State=RESUME")
         site.ask("sacctmgr", "-i", "delete", "federation", "both")
 
 
