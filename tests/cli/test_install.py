@@ -277,3 +277,10 @@ def test_the_gpu_check_fails_without_a_gpu(spawn, nvml):
     nvml.set(init_error=12)
     result = spawn(TESTS / "gpu_check.py", program="python").result()
     assert result.code == 1 and "needs a real GPU" in result.err
+
+
+def test_every_package_is_installed():
+    listed = (TESTS.parent / "setup.cfg").read_text().split()
+    folders = (path.parent for path in (TESTS.parent / "cwl_cuda").rglob("__init__.py"))
+    names = [".".join(folder.relative_to(TESTS.parent).parts) for folder in folders]
+    assert names and [name for name in names if name not in listed] == []

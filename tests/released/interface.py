@@ -42,7 +42,12 @@ def python_names():
     for name in cwl_cuda.__all__:
         value = getattr(cwl_cuda, name)
         is_error = inspect.isclass(value) and issubclass(value, Exception)
-        yield name, [] if is_error else signature(value)
+        if value is cwl_cuda.Settings:  # back ends add options, so only an instance has them all
+            defaults = vars(value(**vars(value())))
+            yield name, [f"*{key}={default!r}" for key, default in defaults.items()]
+            yield from ((f"{name}.{key}", []) for key in defaults)
+        else:
+            yield name, [] if is_error else signature(value)
         if dataclasses.is_dataclass(value):
             yield from ((f"{name}.{field.name}", []) for field in dataclasses.fields(value))
         for owner in getattr(value, "__mro__", ()):

@@ -88,8 +88,7 @@ class LeftJobs:
 
     def count_unowned(self) -> int:
         """Return the number of jobs that wait for a run to adopt them."""
-        entries = self._store.with_handles()
-        return sum(bool(self._usable(e)) and not self._store.is_being_made(e.key) for e in entries)
+        return sum(not self._store.is_being_made(e.key) for e in self._store.with_handles())
 
     def _usable(self, entry: Entry) -> Handle | None:
         with contextlib.suppress(ValueError):

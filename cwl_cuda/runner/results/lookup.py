@@ -132,14 +132,14 @@ class Lookup:
         """Make that folder into a result. `exit_code` is None if the attempt has not succeeded."""
         draft = self._draft
         assert draft
-        with draft.lock, self._cache.writing():
+        with draft.lock, self._cache.writing(), contextlib.ExitStack() as afterwards:
+            afterwards.callback(draft.entry.handle.unlink, missing_ok=True)
             for path in job.staged_secrets(self._call.context.secret_store):
                 if not container_of(path, paths_in(outputs)):
                     os.unlink(path)
             if exit_code is not None:
                 self.is_cacheable = False  # until the manifest is written
                 self.is_cacheable = self._save_result(draft, job, outputs, exit_code)
-            draft.entry.handle.unlink(missing_ok=True)
 
     def abandon(self) -> None:
         """Give up the entry of an attempt that was prepared, but is not run."""

@@ -15,7 +15,7 @@ class EarlierJobs:
 
     def __init__(self, run: Run, tasks: TaskTable[Task]) -> None:
         self._run, self._tasks = run, tasks
-        self._left = run.cache.left_jobs if run.cache and run.backend.adopts else None
+        self._left = run.cache.left_jobs if run.cache else None
         self._is_due = bool(self._left and self._left.kept_jobs())
 
     def review(self) -> None:
@@ -30,8 +30,8 @@ class EarlierJobs:
             self._left.cancel_unneeded(self._run.outline.name, even_own=True)
         if self._left and (count := self._left.count_unowned()):
             logger.warning(
-                "Killed runs have left %s in this --cachedir. Run their workflows again to adopt "
-                "or cancel them.",
+                "Killed runs have left %s on a cluster. Run their workflows again, with this "
+                "--cachedir and their --backend, to adopt or cancel them.",
                 plural(count, "job"),
             )
 

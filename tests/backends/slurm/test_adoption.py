@@ -131,6 +131,18 @@ def test_staged_files_and_links_are_collected_as_in_an_unbroken_run(start, journ
     assert "adopts" in result.err and Path("n.txt").read_text() == "text\n"
 
 
+def test_an_adopted_job_may_pass_an_input_through(start, journal):
+    answer = """printf '{"same": {"class": "File", "path": "%s"}}' "$1" > cwl.output.json"""
+    process = tool(f"{journal.script(await_file('go'))}; {answer}", outputs={"same": "File"})
+    process["inputs"]["n"] = {"type": "File", "inputBinding": {"position": 1}}
+    job = write("job.json", {"n": {"class": "File", "path": write("a/in.txt", "text")}})
+    argv = ("--outdir", "out", document(process), job)
+    leave_one_job(start, journal, *argv)
+    release()
+    assert Path(start(*argv).result().json["same"]["path"]).read_text() == "text"
+    assert len(journal.started) == 1 and Path("a/in.txt").exists()
+
+
 def test_a_job_that_is_not_needed_is_cancelled_at_once(start, journal):
     path = document(waiting(journal))
     old = leave_one_job(start, journal, path)
@@ -195,6 +207,7 @@ def test_a_stop_cancels_an_adopted_job_and_another_workflow_leaves_it(start, jou
     content = json.loads(Path(path).read_text()) | {"baseCommand": "true", "requirements": {}}
     other = write("other.cwl", content)
     assert "left 1 job" in start(other).result().err
+    assert "left 1 job" in cli("--cachedir", "cache", other).err
     assert cli("cache", "--prune", "0", "cache").code == 0 and queue() == {old}
     rerun = start(path)
     rerun.await_log(f"adopts Slurm job {old}")

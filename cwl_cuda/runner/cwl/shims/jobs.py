@@ -126,6 +126,11 @@ class _Routed(_Facts):
         """Await and collect an equal job that another process set up. Nothing is staged again."""
         cast(JobBase, self)._setup(context)
         self.base_path_logs = staging.logs
+        # Its cwl.output.json may name an input by the path that it was given.
+        for seen, path in staging.host_paths.items():
+            is_own = Path(seen).is_relative_to(staging.outdir_as_seen) or path in staging.temporary
+            if not is_own:
+                self.pathmapper.update(f"earlier:{seen}", path, seen, "File", False)
         self._execute([], self.environment, context)
 
     def staging(self, context: RuntimeContext) -> Staging:
