@@ -23,6 +23,7 @@ class Ports:
 
     def __init__(self) -> None:
         self._given: set[int] = set()
+        self._dice = random.Random()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -38,7 +39,7 @@ class Ports:
 
     def _take(self) -> int | None:
         with self._lock:
-            for port in random.SystemRandom().sample(_PORTS, _MOST_TRIES):
+            for port in (self._dice.choice(_PORTS) for _ in range(_MOST_TRIES)):
                 if port not in self._given and _is_free(port):
                     self._given.add(port)
                     return port
