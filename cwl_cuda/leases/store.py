@@ -16,6 +16,7 @@ container's, do not inherit the lock. They are found through the `Trace` stored 
 from __future__ import annotations
 
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -33,7 +34,7 @@ from cwl_cuda.base.processes import Trace, boot_id, is_alive
 from cwl_cuda.hardware.machine import Machine
 from cwl_cuda.hardware.masks import keep_only
 from cwl_cuda.leases import records
-from cwl_cuda.leases.folder import StateFolder, StateFolders
+from cwl_cuda.leases.folder import StateFolder, StateFolders, state_paths
 from cwl_cuda.leases.handle import Handle
 from cwl_cuda.leases.records import Record
 
@@ -57,6 +58,11 @@ def realm_of(machine: Machine) -> str:
     return "sim" + _key(
         repr((machine.links, [(g.uuid, g.name, g.memory_mib) for g in machine.gpus]))
     )
+
+
+def has_leases() -> bool:
+    """Tell whether any of the host's folders holds a lease or a drain. This needs no driver."""
+    return any(glob.glob("*.lease", root_dir=path) for path in state_paths())
 
 
 class Store:

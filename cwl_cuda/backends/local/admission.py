@@ -28,7 +28,7 @@ from cwl_cuda.hardware.monitor import Monitor
 from cwl_cuda.hardware.nvml import Nvml
 from cwl_cuda.hardware.sysfs import allowed_cpus
 from cwl_cuda.leases.records import Record
-from cwl_cuda.leases.store import LEASE_VARIABLE, Store
+from cwl_cuda.leases.store import LEASE_VARIABLE, Store, has_leases
 from cwl_cuda.placement.choose import is_bounded, lacks_links, load_policy
 from cwl_cuda.placement.eligibility import assess, unchecked
 from cwl_cuda.placement.place import BLIND
@@ -119,6 +119,8 @@ class Admission:
 
     def spare_gpus_mask(self) -> dict[str, str]:
         """Return the variables that keep a step without a request off leased and drained GPUs."""
+        if not (self._opened or self._settings.overrides or has_leases()):
+            return {}  # so that a run without GPU steps does not depend on the driver
         try:
             if not self._opened:
                 self._open_machine()
