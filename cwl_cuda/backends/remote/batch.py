@@ -216,7 +216,7 @@ class BatchBackend(RemoteBackend):
             continue
         ending, message = job.seen.ending, self._describe(job.seen, folder)
         cause = (ending and ending.cause) or outcome.cause
-        killed = _died(outcome) and ending and not ending.by_itself
+        killed = _died(outcome) and ending and (ending.cause or not ending.by_itself)
         if killed or (outcome.stopped and not self.stop.is_set()):
             return replace(outcome, failure=message, stopped=False, cause=cause)
         if ending and ending.cause and not ending.by_itself:
