@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import re
 from collections.abc import Generator, Iterable
 from typing import Any, Protocol, cast
@@ -103,7 +104,9 @@ class GpuTool(DeferredTool):
         declared, required = self.get_requirement("DockerRequirement")
         if name:
             kept = {k: v for k, v in (declared or {}).items() if k == "dockerOutputDirectory"}
-            self._image = {"class": "DockerRequirement", "dockerPull": name, **kept}
+            is_file = name.endswith(".sif") and "://" not in name  # Apptainer cannot pull that
+            source = {"dockerImageId": os.path.abspath(name)} if is_file else {"dockerPull": name}
+            self._image = {"class": "DockerRequirement", **source, **kept}
             (self.requirements if required else self.hints).append(self._image)
 
     def block(self, kind: Kind) -> Block | None:
