@@ -57,11 +57,11 @@ def test_one_step_is_staged_ahead_for_each_gpu(cli, spawn, journal, writable, en
         return
     if ending == "cancel":
         before = set(Path().rglob("staged"))
-        assert cli("cancel", "x_3").code == 0
+        assert cli("cancel", "x_4").code == 0  # x_3 may be ready before x_2, and running
         until(lambda: len(before - set(Path().rglob("staged"))) == 1 and staged() == 4)
     write("go", "")
     assert run.result().code == (ending == "cancel") and not journal.collisions
-    assert sorted(journal.started) == [n for n in "01234567" if (ending, n) != ("cancel", "2")]
+    assert sorted(journal.started) == [n for n in "01234567" if (ending, n) != ("cancel", "3")]
 
 
 def test_a_slow_copy_is_made_before_any_lease(cli, spawn, journal):
