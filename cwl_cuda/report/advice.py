@@ -7,8 +7,8 @@ from typing import NamedTuple
 from cwl_cuda.base.causes import GPU_MEMORY
 from cwl_cuda.base.log import duration, plural
 from cwl_cuda.report.record import Report, StepRecord
-from cwl_cuda.usage.lookout import other_gpu_warning
 from cwl_cuda.usage.sampler import MIN_SAMPLES
+from cwl_cuda.usage.undeclared import other_gpu_warning
 
 _LIGHT_PERCENT = 40
 _HEADROOM = 1.25
@@ -29,8 +29,10 @@ def advise(report: Report) -> list[str]:
         _unused(name, steps) or (name not in decided and _shareable(name, steps, report))
         for name, steps in _measured(report).items()
     )
-    astray = dict.fromkeys(step.tool or step.step for step in report.tries() if step.other_uuids)
-    return [*map(other_gpu_warning, astray), *(line for line in found if line)]
+    on_other_gpus = dict.fromkeys(
+        step.tool or step.step for step in report.tries() if step.other_uuids
+    )
+    return [*map(other_gpu_warning, on_other_gpus), *(line for line in found if line)]
 
 
 def sharing_room(report: Report) -> dict[str, int]:

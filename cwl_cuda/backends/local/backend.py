@@ -38,8 +38,8 @@ from cwl_cuda.report.record import GpuRecord, SharingRecord
 from cwl_cuda.request.model import GpuRequest, Need
 from cwl_cuda.scheduling.lines import QueuedStep
 from cwl_cuda.usage import cuda
-from cwl_cuda.usage.lookout import Lookout
 from cwl_cuda.usage.sampler import Meter, Sampler
+from cwl_cuda.usage.undeclared import UndeclaredUseWatcher
 
 
 class LocalBackend(Backend):
@@ -65,7 +65,7 @@ class LocalBackend(Backend):
         self._unmeasured: dict[Step, Outcome] = {}  # finished steps not yet given to `_sharing`
         self._sampler: Sampler | None = None
         self._history: LeaseHistory | None = None
-        self._lookout = Lookout()
+        self._undeclared_use = UndeclaredUseWatcher()
         self._host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._once = Once()
         self._process = functools.partial(StepProcess, leaders={}, attached=self._attached)
@@ -175,7 +175,7 @@ class LocalBackend(Backend):
             seen: set[str] = set()
             if not (binding or self.settings.simulate):
                 seen = stack.enter_context(
-                    self._lookout.watching(step.tool or step.name, process.members)
+                    self._undeclared_use.watching(step.tool or step.name, process.members)
                 )
             outcome = process.run(step, self.stop, self._grace)
         return replace(outcome, host=self._host, unasked_gpus=len(seen))
@@ -231,7 +231,7 @@ class LocalBackend(Backend):
         try:
             with contextlib.ExitStack() as stack:
                 if monitor and monitor.available and command.engine not in engines.DETACHED:
-                    watching = self._lookout.watching(
+                    watching = self._undeclared_use.watching(
                         step.tool or step.name, process.members, binding.uuids
                     )
                     others = stack.enter_context(watching)
@@ -356,7 +356,7 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         """Give back every lease."""
-        self._lookout.close()
+        self._undeclared_use.close()
         if self._history:
             self._history.close()
         if self._sampler:

@@ -23,7 +23,7 @@ from cwl_cuda.backends.remote.handover import (
     RemoteBackend,
     unreported_outcome,
 )
-from cwl_cuda.backends.remote.leftovers import RunFile, cancel_strays, ids_of
+from cwl_cuda.backends.remote.leftovers import RunFile, cancel_unadoptable, ids_of
 from cwl_cuda.backends.remote.submitter import Request, Submitter
 from cwl_cuda.backends.remote.tracker import Tracked, Tracker, forgotten
 from cwl_cuda.base.causes import CLUSTER
@@ -80,7 +80,7 @@ class BatchBackend(RemoteBackend):
         """Cancel the jobs of killed runs that cannot be adopted."""
         super().open(folders)
         self._run_file = RunFile(self.cachedir, self._tracker)
-        self._has_dead_runs = self._cancel_strays()
+        self._has_dead_runs = self._cancel_unadoptable()
 
     def ready(self) -> list[Step]:
         """Return the steps to submit now. Waits until the queue has room for a whole batch."""
@@ -244,12 +244,12 @@ class BatchBackend(RemoteBackend):
                 self._cancelled = True
                 self._tracker.cancel_all(self._submitter.settle)
 
-    def _cancel_strays(self) -> bool:
+    def _cancel_unadoptable(self) -> bool:
         def adoptable() -> list[Ticket]:
             return [claim.ticket for claim in map(_read_claim, self.kept_jobs()) if claim]
 
         cachedir = self.cachedir
-        return bool(cachedir and cancel_strays(cachedir, self._tracker, self.stop, adoptable))
+        return bool(cachedir and cancel_unadoptable(cachedir, self._tracker, self.stop, adoptable))
 
     def release(self, step: Step) -> None:
         """Make room for another step, and cancel a job that was adopted but never awaited."""
@@ -274,7 +274,7 @@ class BatchBackend(RemoteBackend):
         self._cancel_all()
         if self._has_dead_runs and not self.stop.is_set():
             with contextlib.suppress(CwlCudaError):  # the next run tries again
-                self._cancel_strays()
+                self._cancel_unadoptable()
         self._run_file.close(keep=self._cancelled)
         super().close()
 

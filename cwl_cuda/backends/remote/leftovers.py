@@ -54,7 +54,7 @@ class RunFile:
             self._file.close()
 
 
-def cancel_strays(
+def cancel_unadoptable(
     cachedir: str, tracker: Tracker, stop: Stop, adoptable: Callable[[], Collection[Ticket]]
 ) -> bool:
     """Cancel the jobs of this user's dead runs that cannot be adopted, and wait for their end.
@@ -88,10 +88,10 @@ def _cancel_all_but(
     while True:
         listed = (job for cluster in clusters for job in tracker.listing(cluster))
         live = [job for job in listed if job.tag.startswith(prefix) and not job.ending]
-        strays = [job for job in live if (job.tag, job.index) not in spared]
-        if not strays or stop.is_set():
+        unadoptable = [job for job in live if (job.tag, job.index) not in spared]
+        if not unadoptable or stop.is_set():
             return bool(live)
-        fresh = [job for job in strays if job.key not in cancelled]
+        fresh = [job for job in unadoptable if job.key not in cancelled]
         if fresh and tracker.cancel([job.key for job in fresh]):
             cancelled.update(job.key for job in fresh)
             logger.warning(

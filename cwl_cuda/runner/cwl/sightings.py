@@ -11,7 +11,7 @@ from cwl_cuda.backends.base import Backend
 from cwl_cuda.base.files import make_folder, user_state
 from cwl_cuda.request.model import GpuRequest, Need
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
-from cwl_cuda.usage.lookout import unasked_gpu_warning
+from cwl_cuda.usage.undeclared import unasked_gpu_warning
 
 _LEASE = GpuRequest(required=False, implied=True, where="seen on a GPU before")
 

@@ -31,7 +31,7 @@ def other_gpu_warning(name: str) -> str:
     )
 
 
-class Lookout:
+class UndeclaredUseWatcher:
     """A thread that polls the GPUs' processes while steps that can reach any GPU are running."""
 
     def __init__(self) -> None:
