@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 # A child of cwltool's logger, so that --quiet, --debug and --timestamps apply.
 logger = logging.getLogger("cwltool.cuda")
@@ -70,6 +70,11 @@ def logging_to_stderr(debug: bool) -> Iterator[None]:
 def plural(count: int, noun: str) -> str:
     """Return "1 GPU" or "2 GPUs"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[str], most: int = 10) -> str:
+    """Return the first names of a list that may be long, for a message."""
+    return " ".join(names[:most]) + " ..." * (len(names) > most)
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ Each can be set in three ways: --gpu-policy, CWL_CUDA_GPU_POLICY, or `gpu-policy
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
@@ -206,6 +207,7 @@ class Settings:
 _OWN: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
 
 
+@functools.cache
 def all_options() -> dict[str, Option]:
     """Return every option by its name in Settings. A back end cannot replace one of our own."""
     return _OWN | {name: option for name, option in backend_options().items() if name not in _OWN}

@@ -23,13 +23,13 @@ from cwl_cuda.backends.remote.handover import (
     RemoteBackend,
     unreported_outcome,
 )
-from cwl_cuda.backends.remote.leftovers import RunFile, cancel_unadoptable, ids_of
+from cwl_cuda.backends.remote.leftovers import RunFile, cancel_unadoptable
 from cwl_cuda.backends.remote.submitter import Request, Submitter
 from cwl_cuda.backends.remote.tracker import Tracked, Tracker, forgotten
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree
-from cwl_cuda.base.log import logger
+from cwl_cuda.base.log import first_few, logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
 
@@ -124,11 +124,12 @@ class BatchBackend(RemoteBackend):
             stepfile.withdraw_step(claim.folder)
         found = (self._tracker.find(claim.ticket, _RECENT) for claim in claims)
         live = [job for job in found if job and not job.ending]
+        ids = [job.key.id for job in live]
         if live and not self._tracker.cancel([job.key for job in live]):
-            raise CwlCudaError(f"{self._name} did not cancel the jobs {ids_of(live)}.")
+            raise CwlCudaError(f"{self._name} did not cancel the jobs {first_few(ids)}.")
         for claim in claims:
             remove_tree(claim.folder)
-        return [job.key.id for job in live]
+        return ids
 
     def _run_from(self, folder: str, step: Step, command: Command, relay: Relay) -> Outcome:
         try:

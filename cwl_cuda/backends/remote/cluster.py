@@ -12,6 +12,8 @@ from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
 
+TIMEOUT = 90.0  # seconds for one of a cluster's commands
+
 Options = Mapping[str, str | None]
 Script = Callable[[Sequence[str]], str]  # builds what the jobs for these folders run
 

@@ -8,18 +8,16 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO
 
-from cwl_cuda.backends.remote.cluster import Job, JobId, Ticket
+from cwl_cuda.backends.remote.cluster import JobId, Ticket
 from cwl_cuda.backends.remote.tracker import Tracker
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import try_lock
-from cwl_cuda.base.log import logger, plural
-
-_NAMED = 10
+from cwl_cuda.base.log import first_few, logger, plural
 
 
 class RunFile:
@@ -98,15 +96,9 @@ def _cancel_all_but(
                 "An earlier run with this --cachedir left %s that cannot be adopted. They are "
                 "cancelled, and their steps run again: %s",
                 plural(len(fresh), f"{tracker.cluster.name} job"),
-                ids_of(fresh),
+                first_few([job.key.id for job in fresh]),
             )
         stop.wait(1)
-
-
-def ids_of(jobs: Iterable[Job]) -> str:
-    """Return the first few of the jobs' ids, for a message."""
-    ids = [job.key.id for job in jobs]
-    return " ".join(ids[:_NAMED]) + " ..." * (len(ids) > _NAMED)
 
 
 def _file_name(tracker: Tracker, run: str) -> str:

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cwl_cuda.backends.remote.cluster import GONE, AwayError, Cluster, Job, JobId, Ticket
+from cwl_cuda.backends.remote.cluster import GONE, TIMEOUT, AwayError, Cluster, Job, JobId, Ticket
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.background import start_thread
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger, printable
 
 PATIENCE = 600.0  # how many seconds to keep trying a cluster that does not answer
-_TIMEOUT = 90.0  # seconds for one command
 _POLL_MOST = 10.0
 _CANCEL_PATIENCE = 20.0
 
@@ -78,7 +77,7 @@ class Tracker:
         with self._finding:
             if self._listings.get(cluster, (-math.inf,))[0] < wanted:
                 asked = time.monotonic()
-                jobs = self.with_retries(lambda: self.cluster.poll(cluster, _TIMEOUT))
+                jobs = self.with_retries(lambda: self.cluster.poll(cluster, TIMEOUT))
                 self._listings[cluster] = asked, jobs
             return self._listings[cluster][1]
 
@@ -108,7 +107,7 @@ class Tracker:
     def cancel(self, jobs: Sequence[JobId]) -> bool:
         """Ask the cluster to cancel jobs. Return False if it could not be asked."""
         try:
-            self.cluster.cancel(jobs, _TIMEOUT)
+            self.cluster.cancel(jobs, TIMEOUT)
         except CwlCudaError as error:
             logger.debug("Cancelling: %s", error)
             return False
@@ -138,7 +137,7 @@ class Tracker:
             command = self.cluster.cancel_command([job for job in left if job.cluster == cluster])
             logger.warning("%s jobs may be left. End them with: %s", self.cluster.name, command)
 
-    def _own_jobs(self, seconds: float = _TIMEOUT) -> list[Job]:
+    def _own_jobs(self, seconds: float = TIMEOUT) -> list[Job]:
         # By id too: an adopted job has another run's tag, and some sites overwrite tags.
         keys = {job.key for job in list(self._jobs)}
         listed = (job for each in list(self.clusters) for job in self.cluster.poll(each, seconds))

@@ -9,13 +9,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cwl_cuda.backends.remote.cluster import AwayError, LimitError
+from cwl_cuda.backends.remote.cluster import TIMEOUT, AwayError, LimitError
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
 from cwl_cuda.request.slurm_text import slurm_seconds
 
-_TIMEOUT = 90
 _AWAY = re.compile(
     r"unable to contact|timed out|connection refused|connect failure|zero bytes|try again|"
     r"communication|standby mode|transport endpoint|connection reset|unexpected message|"
@@ -118,7 +117,7 @@ def environment(*dropped: str) -> dict[str, str]:
 
 
 def run(
-    argv: list[str], script: str = "", seconds: float = _TIMEOUT, stop: Stop | None = None
+    argv: list[str], script: str = "", seconds: float = TIMEOUT, stop: Stop | None = None
 ) -> str:
     """Return what one of Slurm's commands prints."""
     logger.debug("Slurm: %s", argv)

@@ -4,7 +4,15 @@ import os
 import re
 from collections.abc import Sequence
 
-from cwl_cuda.backends.remote.cluster import AwayError, Ending, Job, JobId, LimitError, Options
+from cwl_cuda.backends.remote.cluster import (
+    TIMEOUT,
+    AwayError,
+    Ending,
+    Job,
+    JobId,
+    LimitError,
+    Options,
+)
 from cwl_cuda.backends.slurm import client
 from cwl_cuda.backends.slurm.jobspec import as_arguments
 from cwl_cuda.backends.stop import Stop
@@ -27,7 +35,6 @@ _REVOKED = "REVOKED"  # another cluster of the federation has taken the job
 # A job that pends for one of these only waits its turn.
 _IN_LINE = ("None", "", "Priority", "Resources", "Cleaning", "Prolog", "SchedDefer")
 _USERS_OWN_LIMIT = re.compile(r"MaxSubmitJobPerUserLimit|AssocMaxSubmitJobLimit")
-_TIMEOUT = 90.0
 
 
 class Slurm:
@@ -60,7 +67,7 @@ class Slurm:
 
     def _has_jobs(self, options: Options) -> bool:
         qos = options.get("--qos") or os.environ.get("SBATCH_QOS")
-        jobs = _squeue(self.destination(options), _TIMEOUT, *[f"--qos={qos}"] * bool(qos))
+        jobs = _squeue(self.destination(options), TIMEOUT, *[f"--qos={qos}"] * bool(qos))
         return any(not job.ending for job in jobs)
 
     def _submit_into_empty_queue(self, argv: list[str], script: str, stop: Stop) -> str:

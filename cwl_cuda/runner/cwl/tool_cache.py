@@ -13,7 +13,6 @@ from cwl_cuda.base.values import MIB
 from cwl_cuda.launch.command import Command, Mount
 
 _IN_CONTAINER = "/var/cache/cwl-cuda"
-_WORTH_KEEPING = MIB
 # The folders that libraries choose under XDG_CACHE_HOME have the same names here.
 _FOLDERS = {
     "XDG_CACHE_HOME": "",
@@ -56,9 +55,9 @@ def with_tool_cache(command: Command, folder: str, own: Collection[str]) -> Comm
 
 
 def filled_own_cache(home: str) -> int:
-    """Return the MiB that a step has put into its ~/.cache, if they are worth keeping; else 0."""
+    """Return the whole MiB that a step has put into its ~/.cache."""
     cache = os.path.join(home, ".cache")
-    return size_of_folder(cache) // _WORTH_KEEPING if os.path.isdir(cache) else 0
+    return size_of_folder(cache) // MIB if os.path.isdir(cache) else 0
 
 
 def _mount(engine: str, folder: str) -> str:
@@ -66,4 +65,4 @@ def _mount(engine: str, folder: str) -> str:
         return f"--volume={folder}:{_IN_CONTAINER}"
     fields = io.StringIO()  # the value is CSV, so that a path may hold commas and quotes
     csv.writer(fields).writerow(["type=bind", f"source={folder}", f"destination={_IN_CONTAINER}"])
-    return f"--mount={fields.getvalue().removesuffix(chr(13) + chr(10))}"
+    return "--mount=" + fields.getvalue().removesuffix("\r\n")

@@ -9,12 +9,10 @@ from typing import Any
 from cwl_cuda.backends.base import Backend, Step
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree
-from cwl_cuda.base.log import logger, plural
+from cwl_cuda.base.log import first_few, logger, plural
 from cwl_cuda.runner.results.contents import Contents
 from cwl_cuda.runner.results.handles import Handle, read_handle
 from cwl_cuda.runner.results.store import BusyError, Entry, Store
-
-_NAMED = 10
 
 
 class LeftJobs:
@@ -83,7 +81,7 @@ class LeftJobs:
             logger.warning(
                 "An earlier run left %s that this run does not need. They are cancelled: %s",
                 plural(len(ids), "job"),
-                " ".join(ids[:_NAMED]) + " ..." * (len(ids) > _NAMED),
+                first_few(ids),
             )
 
     def count_unowned(self) -> int:
