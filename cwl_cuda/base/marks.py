@@ -7,9 +7,9 @@ the lower bits identify a step of the nested run.
 """
 
 import contextlib
+import random
 import re
 import resource
-import secrets
 import threading
 from collections.abc import Iterator
 
@@ -18,15 +18,15 @@ _HALF = 26  # bits
 _FLAG = 1 << 2 * _HALF
 _LOWER = (1 << _HALF) - 1
 _LIMIT = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
+_OWN = resource.getrlimit(_LOCKS)[0]  # the limit differs from this only while a child starts
 _spawning = threading.Lock()
+_dice = random.Random()
 
 
 def new_mark() -> int:
     """Return a mark for a step of this process."""
-    with _spawning:
-        own = resource.getrlimit(_LOCKS)[0]
-    number = 1 + secrets.randbelow(_LOWER)
-    return own & ~_LOWER | number if _is_mark(own) else _FLAG | number << _HALF
+    number = _dice.randint(1, _LOWER)
+    return _OWN & ~_LOWER | number if _is_mark(_OWN) else _FLAG | number << _HALF
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ from support import (
     write,
 )
 
+from cwl_cuda.base import marks
 from cwl_cuda.leases import folder
 
 # It has no session, parent, file or variable in common with what started it.
@@ -147,3 +149,11 @@ def test_under_a_lease_a_step_that_asks_for_none_gets_that_grant(spawn, option):
     assert spawn("exec", *where, "--", "cwl-cuda", path).result().printed == "GPU-b GPU-b"
     hidden = spawn("exec", *where, "--", "cwl-cuda", "--isolate-gpus", path)
     assert hidden.result().printed == ""
+
+
+def test_a_new_mark_does_not_wait_for_a_child_that_is_starting():
+    """The main loop makes marks while it has every run's lease folder locked."""
+    outer = marks.new_mark()
+    with ThreadPoolExecutor(1) as pool, marks.inheriting_mark(outer):
+        other = pool.submit(marks.new_mark).result(timeout=10)
+    assert not marks.has_mark(b"Max file locks  %d " % other, outer)
