@@ -1,10 +1,12 @@
-"""What any cluster needs: handing steps to nodes, and following, cancelling and adopting jobs.
+"""What any cluster needs: submitting, following, cancelling and adopting jobs.
 
-The runner writes each step to a folder that the nodes share. A node runs the step, and writes the
-outcome to the same folder.
-
-- `handover` is the base of back ends that work so. `stepfile` and `spool` define the files.
-- `batch` adds a job for each step. It needs only a `Cluster`, which `cluster` defines.
+- `cluster` defines what a scheduler must offer, and `jobs` holds one run's jobs on it.
 - `submitter` submits each job exactly once, and `tracker` follows them all with one poll.
 - `leftovers` finds the jobs of killed runs, and cancels those that cannot be adopted.
+
+Where the nodes can run cwl-cuda, the runner writes each step to a folder that they share. A node
+runs the step, and writes the outcome to the same folder.
+
+- `handover` is the base of back ends that work so. `stepfile` and `spool` define the files.
+- `batch` adds a job for each step.
 """

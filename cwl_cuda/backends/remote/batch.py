@@ -1,35 +1,28 @@
-"""The base of back ends that submit a job for each step."""
+"""The base of back ends that submit a job for each step, whose node sends back the outcome."""
 
 from __future__ import annotations
 
 import abc
-import contextlib
 import os
 import sys
-import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-import msgspec
 
 from cwl_cuda.backends.base import STOPPED, Outcome, Step
 from cwl_cuda.backends.remote import stepfile
-from cwl_cuda.backends.remote.cluster import GONE, Cluster, Job, JobId, Options, Ticket
+from cwl_cuda.backends.remote.cluster import GONE, Cluster, Job, JobId
 from cwl_cuda.backends.remote.handover import (
     SHARE_THE_FOLDERS,
     Relay,
     RemoteBackend,
     unreported_outcome,
 )
-from cwl_cuda.backends.remote.leftovers import RunFile, cancel_unadoptable
-from cwl_cuda.backends.remote.submitter import Request, Submitter
-from cwl_cuda.backends.remote.tracker import Tracked, Tracker, forgotten
+from cwl_cuda.backends.remote.jobs import RECENT, RunJobs, read_kept
+from cwl_cuda.backends.remote.tracker import Tracked, forgotten
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
-from cwl_cuda.base.files import remove_tree
-from cwl_cuda.base.log import first_few, logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
 
@@ -37,15 +30,6 @@ _POLL_SECONDS = 0.1  # seconds between looks at a job's folder, at first
 _FILE_SYSTEM_LAG = 60.0  # seconds for a shared file system to show the result
 _FINAL_STATE_WAIT = 15.0  # seconds for the cluster to report why a step was killed
 _REFILL = 30.0  # the most seconds that free queue slots wait for a larger batch
-_RECENT = 5.0  # seconds for which one listing of the queue serves all adoptions
-
-
-@dataclass(frozen=True)
-class _Claim:
-    """What a later run needs to adopt a job."""
-
-    folder: str
-    ticket: Ticket
 
 
 class BatchBackend(RemoteBackend):
@@ -63,24 +47,19 @@ class BatchBackend(RemoteBackend):
         max_cores: int = 0,
     ) -> None:
         super().__init__(settings, parallel=parallel, max_cores=max_cores)
-        self._name, self._least_poll = cluster.name, poll_seconds
-        self._tracker = Tracker(cluster, self.stop, poll_seconds)
-        self._run_file = RunFile(None, self._tracker)
-        self._submitter = Submitter(self._tracker, self.stop, lambda to: self._run_file.note(to))
-        self._jobs: dict[Step, Tracked] = {}
+        self._least_poll = poll_seconds
+        self._jobs = RunJobs(cluster, self.stop, poll_seconds)
+        self._tracker = self._jobs.tracker
         self._refilled_at = 0.0
-        self._cancelling = threading.Lock()
-        self._cancelled = self._has_dead_runs = False
 
     @abc.abstractmethod
     def _submit_step(self, folder: str, step: Step, command: Command) -> Tracked | None:
-        """Write the step file and `_submit` its job. Raise CwlCudaError if that is refused."""
+        """Write the step file and submit its job. Raise CwlCudaError if that is refused."""
 
     def open(self, folders: Sequence[str]) -> None:
         """Cancel the jobs of killed runs that cannot be adopted."""
         super().open(folders)
-        self._run_file = RunFile(self.cachedir, self._tracker)
-        self._has_dead_runs = self._cancel_unadoptable()
+        self._jobs.open(self.cachedir, self.kept_jobs)
 
     def ready(self) -> list[Step]:
         """Return the steps to submit now. Waits until the queue has room for a whole batch."""
@@ -94,70 +73,43 @@ class BatchBackend(RemoteBackend):
 
     def adopt(self, step: Step, job: Any) -> str | None:
         """Take over a job that still runs, or that has left a result."""
-        if (claim := _read_claim(job)) is None:
+        if (kept := read_kept(job)) is None:
             return "its handle is damaged"
-        found = self._tracker.find(claim.ticket, _RECENT)
-        outcome = stepfile.read_record(claim.folder, Outcome)
+        found = self._tracker.find(kept.ticket, RECENT)
+        outcome = stepfile.read_record(kept.folder, Outcome)
         # A killed run's submission may still arrive. Without the step file, it runs nothing.
-        if not (found or outcome or stepfile.withdraw_step(claim.folder)):
-            found = self._tracker.find(claim.ticket)
-        seen = found or forgotten(JobId("", claim.ticket.cluster))
-        if not os.path.isdir(claim.folder):
+        if not (found or outcome or stepfile.withdraw_step(kept.folder)):
+            found = self._tracker.find(kept.ticket)
+        seen = found or forgotten(JobId("", kept.ticket.cluster))
+        if not os.path.isdir(kept.folder):
             return "its folder is gone"
         if outcome and (outcome.stopped or _died(outcome)):
             return "it was ended by a signal"
         if seen.ending and not outcome and (seen.ending.cause or not seen.ending.by_itself):
             return f"it {seen.ending.words}"
-        if seen.ending:
-            self._jobs[step] = tracked = Tracked(seen)
-            tracked.ended.set()
-        else:
-            self._jobs[step] = self._tracker.follow([seen])[0]
-        self._folders[step] = claim.folder
-        logger.info("[job %s] adopts %s, which an earlier run left", step.name, self._label(seen))
+        self._jobs.adopt(step, seen)
+        self._folders[step] = kept.folder
         return None
 
     def discard(self, jobs: Sequence[Any]) -> list[str]:
         """Cancel jobs of a killed run, and remove their folders."""
-        claims = list(filter(None, map(_read_claim, jobs)))
-        for claim in claims:
-            stepfile.withdraw_step(claim.folder)
-        found = (self._tracker.find(claim.ticket, _RECENT) for claim in claims)
-        live = [job for job in found if job and not job.ending]
-        ids = [job.key.id for job in live]
-        if live and not self._tracker.cancel([job.key for job in live]):
-            raise CwlCudaError(f"{self._name} did not cancel the jobs {first_few(ids)}.")
-        for claim in claims:
-            remove_tree(claim.folder)
-        return ids
+        all_kept = list(filter(None, map(read_kept, jobs)))
+        for kept in all_kept:
+            stepfile.withdraw_step(kept.folder)
+        return self._jobs.discard(all_kept)
 
     def _run_from(self, folder: str, step: Step, command: Command, relay: Relay) -> Outcome:
         try:
-            job = self._jobs.get(step) or self._submit_step(folder, step, command)
+            job = self._jobs.by_step.get(step) or self._submit_step(folder, step, command)
         except CwlCudaError as error:
             if not self.stop.is_set():
                 return Outcome(failure=str(error))
             job = None
         if job is None:
-            self._cancel_all()
+            self._jobs.cancel_if_stopped()
             return Outcome(failure=STOPPED, stopped=True)
-        self._jobs[step] = job
         outcome = self._await(step, job, folder, relay)
         return replace(outcome, job_id=job.key.id or outcome.job_id)
-
-    def _submit(self, step: Step, options: Options, folder: str) -> Tracked | None:
-        """Return the step's job; None if the run ends or the step is cancelled first."""
-
-        def keep_ticket(ticket: Ticket) -> None:
-            if step.keep_job:
-                step.keep_job(msgspec.to_builtins(_Claim(folder, ticket)))
-
-        request = Request(options, self._script, folder, keep_ticket)
-        return self._submitter.submit(request, lambda: step.cancelled)
-
-    def _label(self, job: Job) -> str:
-        number, cluster = job.key
-        return " ".join([self._name, "job", *filter(None, [number, cluster and f"of {cluster}"])])
 
     def _await(self, step: Step, job: Tracked, folder: str, relay: Relay) -> Outcome:
         began = time.monotonic()
@@ -179,7 +131,7 @@ class BatchBackend(RemoteBackend):
             if step.cancelled and not was_cancelled:
                 was_cancelled = self._tracker.cancel([job.key])
             if self.stop.wait(min(_POLL_SECONDS + (now - began) / 100, 2)):
-                self._cancel_all()
+                self._jobs.cancel_if_stopped()
                 late = stepfile.read_record(folder, Outcome)
                 if late and not (late.failure or late.exit_code):  # it had finished, and is kept
                     return late
@@ -196,7 +148,9 @@ class BatchBackend(RemoteBackend):
         # A node that fails its health check ends the job as a user would, but before it begins.
         ended_there = job.host and not (cause or ending.by_itself or step.cancelled)
         if ended_there and stepfile.withdraw_step(folder):
-            failure = f"{self._label(job)} was ended on {job.host} before it began ({job.state})."
+            failure = (
+                f"{self._jobs.label(job)} was ended on {job.host} before it began ({job.state})."
+            )
             cause = CLUSTER
         outcome = unreported_outcome(folder, failure=failure, cause=cause)
         return replace(outcome, host=outcome.host or job.host)
@@ -228,7 +182,7 @@ class BatchBackend(RemoteBackend):
     def _describe(self, job: Job, folder: str) -> str:
         """Say how a job ended."""
         message = (
-            f"{self._label(job)} {job.ending.words if job.ending else 'was ended by a signal'}"
+            f"{self._jobs.label(job)} {job.ending.words if job.ending else 'was ended by a signal'}"
         )
         if not job.ending or not job.ending.by_itself or job.ending.cause:
             return f"{message} ({job.state})."
@@ -239,22 +193,9 @@ class BatchBackend(RemoteBackend):
             )
         return f"{message}: it was killed by a signal ({job.state})."
 
-    def _cancel_all(self) -> None:
-        with self._cancelling:
-            if self.stop.is_set() and not self._cancelled:
-                self._cancelled = True
-                self._tracker.cancel_all(self._submitter.settle)
-
-    def _cancel_unadoptable(self) -> bool:
-        def adoptable() -> list[Ticket]:
-            return [claim.ticket for claim in map(_read_claim, self.kept_jobs()) if claim]
-
-        cachedir = self.cachedir
-        return bool(cachedir and cancel_unadoptable(cachedir, self._tracker, self.stop, adoptable))
-
     def release(self, step: Step) -> None:
         """Make room for another step, and cancel a job that was adopted but never awaited."""
-        job = self._jobs.pop(step, None)
+        job = self._jobs.by_step.pop(step, None)
         if job and step in self._not_run and not job.ended.is_set() and not self.stop.is_set():
             self._tracker.forget(job)
             self._tracker.cancel([job.key])
@@ -263,28 +204,16 @@ class BatchBackend(RemoteBackend):
     def drain(self) -> None:
         """Submit nothing more."""
         super().drain()
-        self._submitter.closed = True
+        self._jobs.submitter.closed = True
 
     def board(self) -> list[tuple[str, str]]:
         """Return the jobs that hold or await GPUs."""
-        jobs = [(step, job.seen) for step, job in list(self._jobs.items()) if step.gpu_count]
-        return [(f"job {job.key.id}", f"{s.name} ({job.state.lower()})") for s, job in jobs[:8]]
+        return self._jobs.board()
 
     def close(self) -> None:
         """Leave nothing in the queue."""
-        self._cancel_all()
-        if self._has_dead_runs and not self.stop.is_set():
-            with contextlib.suppress(CwlCudaError):  # the next run tries again
-                self._cancel_unadoptable()
-        self._run_file.close(keep=self._cancelled)
+        self._jobs.close()
         super().close()
-
-
-def _read_claim(job: Any) -> _Claim | None:
-    try:
-        return msgspec.convert(job, _Claim)
-    except msgspec.ValidationError:
-        return None
 
 
 def _died(outcome: Outcome) -> bool:

@@ -62,7 +62,7 @@ class SlurmBackend(BatchBackend):
 
         def submit(script: str) -> Tracked | None:
             options = self.options_for("cwl-cuda-check", Need(ram_declared=False), 0)
-            return self._submitter.submit(Request(options | {"--time": "1"}, lambda _: script))
+            return self._jobs.submitter.submit(Request(options | {"--time": "1"}, lambda _: script))
 
         shared.check_shared(folders, self.nodes(), submit, self.stop)
 
@@ -146,11 +146,12 @@ class SlurmBackend(BatchBackend):
             raise CwlCudaError(message) from error
         if job:
             gpus = plural(step.gpu_count, "GPU") + (f" on type {kind.name}" if kind else "")
-            logger.info("[job %s] is %s, with %s", step.name, self._label(job.seen), gpus)
+            logger.info("[job %s] is %s, with %s", step.name, self._jobs.label(job.seen), gpus)
         return job
 
     def _submit_avoiding(self, step: Step, options: Options, folder: str) -> Tracked | None:
         """Submit a job. Exclude the nodes that it should avoid, if other nodes can run it."""
+        submit = functools.partial(self._jobs.submit, step, script=self._script, folder=folder)
         own = step.avoid_hosts | _hosts(step.avoid_gpus)
         for hosts in dict.fromkeys([own | _hosts(self._held_back if step.gpu_count else ()), own]):
             is_unknown = not self.nodes(step.need)  # then Slurm refuses if no node is left
@@ -159,12 +160,12 @@ class SlurmBackend(BatchBackend):
             ):
                 exclude = ",".join(filter(None, [options.get("--exclude"), *sorted(hosts)]))
                 try:
-                    return self._submit(step, options | {"--exclude": exclude}, folder)
+                    return submit(options | {"--exclude": exclude})
                 except AwayError:
                     raise
                 except CwlCudaError as error:
                     logger.debug("[job %s] cannot go to other nodes: %s", step.name, error)
-        return self._submit(step, options, folder)
+        return submit(options)
 
     def _has_other_node(self, step: Step, hosts: Collection[str], partitions: str | None) -> bool:
         gres = jobspec.gres_name(self._fit(step.need)[1]) if step.gpu_count else ""
