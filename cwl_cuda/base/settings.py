@@ -81,7 +81,8 @@ class Settings:
         for_step,
         "'GLOB:key=value,...'",
         "Change the steps whose names match: gpus, vram, share, model, cores, ram, time, retries, "
-        "parallel, env, image, engine-args, and a back end's arguments. May be repeated.",
+        "parallel, env, image, entrypoint, engine-args, and a back end's arguments. May be "
+        "repeated.",
     )
     max_gpus: int | None = _option(
         None, values.whole(1), "N", "The most that this run holds at once."

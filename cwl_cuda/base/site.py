@@ -1,6 +1,7 @@
 """Reads site files, which hold option defaults and corrections to the discovered hardware."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -107,6 +108,10 @@ def _step_change(glob: str, entry: Node) -> StepChange:
         name, node = key.parse(check_key), entry.mapping().get(str(key.value))
         if node and name == "env" and isinstance(node.value, dict | list):
             written += ((name, line) for line in _variable_lines(node))
+        elif node and name == "entrypoint" and isinstance(node.value, list):
+            text = shlex.join(item.parse(str) for item in node.items())
+            replace(node, value=text).parse(step_keys()[name])
+            written.append((name, text))
         elif node:
             read = node.parse_arguments if name in argument_keys() else node.parse
             read(step_keys()[name])

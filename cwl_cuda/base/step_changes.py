@@ -42,6 +42,13 @@ def _image(text: str) -> str:
     return text
 
 
+def _entrypoint(text: str) -> list[str]:
+    command = arguments.split_arguments(text)
+    if not (command and command[0]) or command[0].startswith("["):
+        raise ValueError(f"{text!r} names no program. Write it as in a shell: python /app/run.py")
+    return command
+
+
 _KEYS: dict[str, Callable[[str], Any]] = {
     "gpus": _gpus,
     "vram": values.mebibytes,
@@ -54,6 +61,7 @@ _KEYS: dict[str, Callable[[str], Any]] = {
     "parallel": values.whole(1),
     "env": _variables,
     "image": _image,
+    "entrypoint": _entrypoint,
     "engine-args": arguments.engine_args,
 }
 _FIELDS = {  # what CWL and other programs call these keys, for "Did you mean" hints
@@ -118,7 +126,7 @@ def _parse_change(line: str) -> StepChange:
     glob, _, rest = line.partition(":")
     pairs: list[tuple[str, str]] = []
     # A comma ends a value. In arguments and env, one of our keys must follow it for that.
-    long, any_key = _any_of([*argument_keys(), "env"]), _any_of(step_keys())
+    long, any_key = _any_of([*argument_keys(), "env", "entrypoint"]), _any_of(step_keys())
     pair = rf"\s*({long})\s*=(.*?)(?:,(?=\s*(?:(?:{any_key})\s*=|$))|$)|([^,]+)(?:,|$)"
     for match in re.finditer(pair, rest):
         key, equals, value = (match[1], "=", match[2]) if match[1] else match[3].partition("=")

@@ -32,6 +32,7 @@ class Container:
     env: Mapping[str, str] = field(default_factory=dict)
     user: str | None = None  # UID:GID, or None to leave it to the image or the engine
     network: bool = False
+    entrypoint: str | None = None  # the program that replaces the image's entry point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,15 @@ class Command:
         prefixes = APPTAINER_PREFIXES if self.engine == "apptainer" else ("",)
         added = {prefix + name: value for name, value in variables.items() for prefix in prefixes}
         return replace(command, env={**self.env, **added})
+
+    def with_entrypoint(self, entrypoint: Sequence[str]) -> Command:
+        """Return the command with this in place of the entry point of its Docker image."""
+        if not (entrypoint and self.container and self.engine in ("docker", "podman")):
+            return self
+        program, *arguments = entrypoint
+        container = replace(self.container, entrypoint=program)
+        command = replace(self, argv=[*arguments, *self.argv], container=container)
+        return command.with_engine_args([f"--entrypoint={program}"])
 
     def sets(self, name: str) -> bool:
         """Tell whether the tool is given this variable."""

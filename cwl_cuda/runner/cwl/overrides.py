@@ -79,6 +79,7 @@ def change_command(
         own = [*(each["envName"] for each in declared), *preserved]
         command = with_tool_cache(command, settings.tool_cache, own)
     command = command.with_env(tool.changes.get("env", {}))
+    command = command.with_entrypoint(tool.changes.get("entrypoint", ()))
     return command.with_engine_args(engine_args_of(tool, settings))
 
 

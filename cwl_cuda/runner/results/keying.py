@@ -112,6 +112,9 @@ class KeyMaker:
         tool, context = call.tool, call.context
         docker = tool.get_requirement("DockerRequirement")[0] if context.use_container else None
         software = tool.get_requirement("SoftwareRequirement")[0] or {}
+        engine_args = engine_args_of(tool, self._settings)
+        if entrypoint := tool.changes.get("entrypoint"):
+            engine_args += ["--entrypoint", *entrypoint]
         return Job(
             inputs={name: preview.joborder.get(name) for name in tool.input_ports},
             command=list(map(str, preview.command_line)),
@@ -127,7 +130,7 @@ class KeyMaker:
             mpi_processes=preview.mpi_procs,
             software=software.get("packages") if context.job_script_provider else None,
             image={n: str(docker[n]) for n in _IMAGE_FIELDS if n in docker} if docker else None,
-            engine_args=engine_args_of(tool, self._settings),
+            engine_args=engine_args,
             prologue=self._prologue or None,
             gpus=gpus,
             simulated=bool(self._settings.simulate),

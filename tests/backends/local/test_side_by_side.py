@@ -115,6 +115,17 @@ def test_the_tool_cache_variables_and_user_reach_every_engine(cli, engine, name)
     assert Path(odd, "huggingface/model").read_text() == "0\n1\n"
 
 
+@pytest.mark.parametrize("name", ENGINES[1:3])
+def test_an_entry_point_can_be_given_and_is_in_the_key(cli, engine, name):
+    options, image = engine(name)
+    path = document(tool(hints={"DockerRequirement": {"dockerPull": image}}, baseCommand="x"))
+    argv = (*options, "--cachedir", "cache")
+    assert cli(*argv, "--for-step", "*:entrypoint=echo 'a,  b'", path).printed == "a,  b x 0"
+    site = write("site.yml", {"steps": {"*": {"entrypoint": ["echo", "c  d"]}}})
+    assert cli(*argv, "--gpu-config", site, path).printed == "c  d x 0"
+    assert cli("--for-step", '*:entrypoint=["echo"]', path).refused("as in a shell")
+
+
 def test_the_tool_cache_is_advised_checked_and_not_in_the_key(cli, journal):
     fills = "D=${XDG_CACHE_HOME:-$HOME/.cache}; mkdir -p $D; head -c 3000000 /dev/zero > $D/model"
     path = document(tool(journal.script(fills)))
