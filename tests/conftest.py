@@ -5,6 +5,7 @@ import os
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -58,6 +59,7 @@ def isolated(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("CWL_CUDA_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("CWL_CUDA_HISTORY_DIR", str(tmp_path / "history"))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home-state"))
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
@@ -186,6 +188,7 @@ class Lab:
         ("podman5", ["podman.sh", "conda"], TOOLS / "podman/bin/podman"),
         ("apptainer", ["apptainer.sh"], TOOLS / "apptainer/bin/apptainer"),
         ("slurm", ["slurm.sh"], "/usr/sbin/slurmctld"),
+        ("kubernetes", ["kubernetes.sh"], TOOLS / "kubernetes/bin/kubelet"),
     )
 
     def __init__(self):
@@ -194,6 +197,8 @@ class Lab:
         self.started = []
         self._env = {**os.environ, "LAB": str(self.path)}
         self._env["PATH"] += ":/usr/sbin"
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._env["K8S_PORT"] = str(free.getsockname()[1])
 
     def script(self, name, verb):
         script, *flavour = next(words for known, words, _ in self.NEEDS if known == name)
