@@ -22,6 +22,7 @@ class Option:
     is_path: bool = False  # a site file may give it relative to its own folder
     # It holds arguments for another program. Its values add up, and it is a key of --for-step.
     is_arguments: bool = False
+    repeats: bool = False  # its values add up, and `parse` gets them one on each line
 
 
 @functools.cache

@@ -238,11 +238,14 @@ def _merge(upper: dict[str, Any], lower: dict[str, Any]) -> dict[str, Any]:
     """Merge two sets of options. Those in `upper` win.
 
     `machine` and `simulate` are alternatives, so either one in `upper` removes both from `lower`.
-    Arguments for other programs are concatenated.
+    Arguments for other programs, and the values of options that repeat, are concatenated.
     """
     if "machine" in upper or "simulate" in upper:
         lower = {
             name: value for name, value in lower.items() if name not in ("machine", "simulate")
         }
-    both = [n for n, o in all_options().items() if o.is_arguments and n in lower and n in upper]
-    return lower | upper | {name: f"{lower[name]} {upper[name]}" for name in both}
+    merged = lower | upper
+    for name, option in all_options().items():
+        if name in lower and name in upper and (option.is_arguments or option.repeats):
+            merged[name] = ("\n" if option.repeats else " ").join([lower[name], upper[name]])
+    return merged

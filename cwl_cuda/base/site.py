@@ -73,6 +73,9 @@ def read_site_file(path: str, allowed: Mapping[str, Option]) -> SiteFile:
             options["max_gpus_per_user"] = node.parse(values.whole(1))
         elif name == USER_CAP:
             logger.warning("%s: %s is read only from %s.", node.where, name, SYSTEM_FILE)
+        elif name in allowed and allowed[name].repeats:
+            items = node.items() if isinstance(node.value, list) else [node]
+            options[name.replace("-", "_")] = "\n".join(i.parse(allowed[name].parse) for i in items)
         elif name in allowed:
             value = (node.parse_arguments if name in argument_keys() else node.parse)(
                 allowed[name].parse

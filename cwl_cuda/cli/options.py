@@ -19,7 +19,8 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str] | None = N
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.help)
         else:
             suffix = "" if default is None else f" Default: {default}."
-            action = "append" if name == "for_step" or option.is_arguments else "store"
+            repeats = name == "for_step" or option.is_arguments or option.repeats
+            action = "append" if repeats else "store"
             group.add_argument(
                 flag, action=action, metavar=option.metavar, help=option.help + suffix
             )
