@@ -35,7 +35,7 @@ def _fit_menu(
     # A range from 0 means GPUs if there are any.
     for count in range(min(max(low, min(high, 1)), _most(menu)), fewest - 1, -1):
         if kind := choose_instance(menu, need, count, settings):
-            count = min(high, kind.gpus) if count and not problem else count
+            count = min(high, kind.usable_gpus) if count and not problem else count
             return replace(least, count_min=count, count_max=count), kind
     return replace(least, count_min=low, count_max=high, refused=True), None
 

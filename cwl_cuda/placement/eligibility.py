@@ -1,7 +1,6 @@
 """Which of a machine's GPUs could ever serve a request, and why the others cannot."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from cwl_cuda.base.log import plural
 from cwl_cuda.hardware.machine import Gpu, Machine
@@ -68,19 +67,11 @@ def _reasons_unfit(machine: Machine, gpu: Gpu, request: GpuRequest) -> list[str]
         return [gpu.excluded]
     reasons = list(filter(None, [request.version_shortfall(machine.cuda_version)]))
     reasons += request.shortfalls(gpu.compute_capability, gpu.memory_mib)
-    if request.model and gpu.name and not _is_model(gpu.name, request.model):
+    if not request.allows_model(gpu.name):
         reasons.append(f"the model does not match {request.model!r}")
     if gpu.parent is not None and request.count_min > 1:
         reasons.append("a step can use only one MIG instance")
     return reasons
-
-
-def _is_model(name: str, pattern: str) -> bool:
-    """Match a glob or whole words. "A100" matches "NVIDIA A100-SXM4", but "A10" does not."""
-    name, pattern = name.lower(), pattern.lower()
-    return fnmatchcase(name, pattern) or (
-        f" {pattern.replace('-', ' ')} " in f" {name.replace('-', ' ')} "
-    )
 
 
 def _too_few(

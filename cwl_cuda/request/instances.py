@@ -31,6 +31,24 @@ class InstanceType:
     constraint: str | None = None
     options: tuple[str, ...] = ()  # for sbatch
     max_seconds: int | None = None
+    node_selector: tuple[tuple[str, str], ...] = ()  # for Kubernetes
+    resource: str | None = None  # Kubernetes' name for its GPUs
+
+    @property
+    def model(self) -> str | None:
+        """The name of its GPUs, if its node selector gives that."""
+        return dict(self.node_selector).get("nvidia.com/gpu.product")
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether a step gets only a share of a GPU's time."""
+        return (self.resource or "").endswith(".shared") or (self.model or "").endswith("-SHARED")
+
+    @property
+    def usable_gpus(self) -> int:
+        """How many GPUs one step can have. Two shares or MIG instances are not two GPUs."""
+        is_part = self.is_shared or "mig-" in f"{self.resource} {self.model}".lower()
+        return min(self.gpus, 1) if is_part else self.gpus
 
 
 def choose_instance(
@@ -85,6 +103,12 @@ def _shortfalls(kind: InstanceType, need: Need, count: int, settings: Settings) 
     if need.gpu and count:
         if kind.gpus < count:
             reasons.append(f"it has {plural(kind.gpus, 'GPU')}, not {count}")
+        elif kind.usable_gpus < count:
+            reasons.append("a step can use only one share or MIG instance")
+        if kind.is_shared and need.gpu.share is False:
+            reasons.append("its GPUs are shared")
+        if not need.gpu.allows_model(kind.model):
+            reasons.append(f"the model does not match {need.gpu.model!r}")
         if kind.gpus:
             reasons += filter(None, [need.gpu.version_shortfall(kind.cuda_version)])
             reasons += need.gpu.shortfalls(kind.capability, kind.vram and kind.vram // MIB)

@@ -1,5 +1,6 @@
 """Reading Arvados' InstanceTypes from a file or a URL."""
 
+import re
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
@@ -15,7 +16,7 @@ from cwl_cuda.request.slurm_text import sbatch_options, slurm_seconds
 
 TIMEOUT = 15.0
 _WHAT = "menu of instance types"
-_KEYS = ("VCPUs", "RAM", "Price", "GPU", "CUDA", "Slurm")
+_KEYS = ("VCPUs", "RAM", "Price", "GPU", "CUDA", "Slurm", "Kubernetes")
 _GPU_KEYS = ("DeviceCount", "VRAM", "HardwareTarget", "HardwareCapability", "DriverVersion")
 _USUAL_NAMES = {
     "memory": "RAM",
@@ -115,6 +116,8 @@ def _read_type(name: str, node: Node) -> InstanceType:
         gpu = empty
     slurm = keys.get("Slurm", empty)
     slurm.mapping(("Gres", "Partition", "Constraint", "Options", "MaxTime"))
+    kubernetes = keys.get("Kubernetes", empty)
+    selector = kubernetes.mapping(("NodeSelector", "Resource")).get("NodeSelector", empty)
     scratch = [node.get(key, _size) for key in ("IncludedScratch", "AddedScratch", "Scratch")]
     return InstanceType(
         name=name,
@@ -135,7 +138,15 @@ def _read_type(name: str, node: Node) -> InstanceType:
         constraint=slurm.get("Constraint", str),
         options=_options(slurm.mapping().get("Options")),
         max_seconds=slurm.get("MaxTime", slurm_seconds),
+        node_selector=tuple((key, each.parse(str)) for key, each in selector.mapping().items()),
+        resource=kubernetes.get("Resource", _resource),
     )
+
+
+def _resource(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9.-]+/[\w.-]+", text):
+        raise ValueError(f"{text!r} is not the name of a resource, such as nvidia.com/mig-3g.20gb.")
+    return text
 
 
 def _refuse_misspellings(node: Node, known: tuple[str, ...]) -> None:

@@ -1,6 +1,7 @@
 """What one step asks for, whichever way its document spelled it."""
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from cwl_cuda.base.log import plural
 from cwl_cuda.base.values import Version
@@ -47,6 +48,13 @@ class GpuRequest:
         }
         return [form.format(value) for form, value in parts.items() if value]
 
+    def allows_model(self, name: str | None) -> bool:
+        """Match a glob or whole words. "A100" matches "NVIDIA A100-SXM4", but "A10" does not."""
+        if not (self.model and name):
+            return True
+        name, pattern = (text.lower().replace(" ", "-") for text in (name, self.model))
+        return fnmatchcase(name, pattern) or f"-{pattern}-" in f"-{name}-"
+
     def version_shortfall(self, cuda_version: Version | None) -> str | None:
         """Return why the driver is too old, or None. An unknown version is accepted."""
         if self.cuda_version and cuda_version and cuda_version < self.cuda_version:
@@ -80,6 +88,8 @@ class Need:
     gpu: GpuRequest | None = None
     time_limit: int | None = None  # seconds, where that is known before the job is made
     ram_declared: bool = True  # whether `ram_min` is more than CWL's default
+    cores_declared: bool = True  # the same for `cores_min`
+    image: str | None = None  # the name under which another host can pull its Docker image
     arguments: tuple[tuple[str, str], ...] = ()  # from --for-step, by the back end's option
     # The fields of this class or of GpuRequest whose expression is not evaluated yet. Until then
     # they hold their lowest possible value.
