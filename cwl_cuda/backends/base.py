@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple
 
@@ -38,6 +39,7 @@ class Fit:
     count_max: int = 0
     problem: str | None = None  # why the need is not met in full
     refused: bool = False  # the problem prevents the step from running
+    is_unchecked: bool = False  # only the cluster can tell whether it has such GPUs
 
     def with_problem(self, problem: str | None, need: Need) -> Fit:
         """Return a copy that records why the GPU request is not met. An earlier refusal is kept."""
@@ -117,6 +119,17 @@ class Outcome:
     cut_off: Sequence[str] = ()  # files that a leftover process was writing when it was ended
     other_uuids: Sequence[str] = ()  # GPUs that it was seen on, but was not given
     unasked_gpus: int = 0  # the number of GPUs that it used without requesting any
+    unmet_hint: bool = False  # with `stopped`: it never began, and `assess` now offers it less
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    """What is known of a workflow before any step runs."""
+
+    needs: Mapping[str, Need]  # by the tools' names in `plan`
+    paths: Collection[str] = ()  # the real paths of its input files and folders
+    folders: Sequence[str] = ()  # those that `Backend.open` will get
+    has_secrets: bool = False
 
 
 OK, NOTE, WARN, FAIL = "ok", "note", "WARN", "FAIL"
@@ -139,6 +152,8 @@ class Backend(abc.ABC):
     """
 
     remote = False  # whether commands run on other hosts, which fetch their own Docker images
+    has_own_engine = False  # whether it starts `Command.container` without this host's Docker
+    container_setup: Sequence[str] = ()  # what it adds to containers, for the cache key
     repeats_cpu_steps = True  # whether a step without a GPU request is repeated by default
     draining = False  # see `drain`
     poll_seconds = 0.05
@@ -170,6 +185,9 @@ class Backend(abc.ABC):
     def ending(self) -> bool:
         """Whether the run starts nothing more."""
         return self.draining or self.stop.is_set()
+
+    def review(self, preview: Callable[[], Preview]) -> None:  # noqa: B027
+        """Raise CwlCudaError if the workflow cannot run here at all. This is the first call."""
 
     def open(self, folders: Sequence[str]) -> None:  # noqa: B027
         """Prepare to run steps that work in these folders, or raise CwlCudaError."""
@@ -314,6 +332,15 @@ def log_descriptor(log: IO[Any] | int | None) -> int:
         return stream.fileno()
     except (OSError, AttributeError, ValueError):  # a notebook's stream is not a file
         return 2
+
+
+def pass_on_output(step: Step, chunk: bytes) -> None:
+    """Log output that another host has sent, in which the step's two streams are merged."""
+    if step.watcher:
+        step.watcher(chunk)
+    target = log_descriptor(step.log_out if step.log_err == subprocess.STDOUT else step.log_err)
+    with contextlib.suppress(OSError), open(target, "wb", closefd=False) as raw:
+        raw.write(chunk)
 
 
 @functools.cache

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import yaml
+
 from cwl_cuda.backends.base import Backend, Fit, backend_class, load_backend
 from cwl_cuda.backends.menu_fit import fit_menu
 from cwl_cuda.base.log import logging_to_stderr, plural, printable
@@ -119,7 +121,7 @@ def _entry(
     need, menu = step.need or Need(cores_min=0), settings.instance_types
     fit, kind = assess(need) if step.need else (Fit(), None)
     undecided = need.unknown - _IRRELEVANT_TO_FIT - (set() if menu or args.parallel else _SIZES)
-    fits = False if fit.problem else None if undecided else True
+    fits = False if fit.problem else None if undecided or fit.is_unchecked else True
     entry: dict[str, Any] = {
         "step": step.name,
         "runtime_constraints": runtime_constraints(need, args.constraints_format),
@@ -197,8 +199,12 @@ def _print(entries: list[dict[str, Any]], menu: bool, key: str | None) -> None:
         ["Step", "Cores", "RAM", "Request", "Fits", *["Instance type", "Price"] * menu], rows
     )
     for name, detail in ((entry["step"], entry[key]) for entry in entries if key and entry[key]):
-        text = shlex.join(map(str, detail)) if isinstance(detail, list) else json.dumps(detail)
-        print(printable(f"{name}: {key} {text}"))
+        if isinstance(detail, dict):
+            lines = yaml.safe_dump(json.loads(json.dumps(detail)), sort_keys=False).splitlines()
+            print(printable(f"{name}: {key}"), *map(printable, lines), sep="\n  ")
+        else:
+            text = shlex.join(map(str, detail)) if isinstance(detail, list) else json.dumps(detail)
+            print(printable(f"{name}: {key} {text}"))
     for entry in (entry for entry in entries if entry["reason"]):
         outcome = "cannot run" if entry["required"] else "will run without all that it hints at"
         lines = f"{entry['step']} {outcome}: {entry['reason']}".split("\n")

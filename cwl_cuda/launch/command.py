@@ -20,6 +20,7 @@ class Mount:
     source: str
     target: str
     writable: bool = False
+    is_download: bool = False  # cwltool has fetched it from a URL, into this host's TMPDIR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Container:
     env: Mapping[str, str] = field(default_factory=dict)
     user: str | None = None  # UID:GID, or None to leave it to the image or the engine
     network: bool = False
+    read_only: bool = False  # whether the image's own files are
     entrypoint: str | None = None  # the program that replaces the image's entry point
 
 
@@ -54,6 +56,7 @@ class Command:
     tmpdir: str | None = None  # the TMPDIR of this step alone
     script_dir: str | None = None  # where a dependency resolver's wrapper expects job.json
     container: Container | None = None
+    secrets: Sequence[str] = ()  # the values of cwltool:Secrets in its arguments or variables
 
     def with_env(self, variables: Mapping[str, str]) -> Command:
         """Return the command with more variables for the tool, in its container if it has one."""

@@ -38,6 +38,7 @@ def apply_changes(need: Need, changes: Mapping[str, Any]) -> Need:
         need,
         gpu=_changed_request(need.gpu, changes),
         ram_declared=need.ram_declared or "ram" in changes,
+        cores_declared=need.cores_declared or "cores" in changes,
         unknown=need.unknown - settled,
         **fields,
     )

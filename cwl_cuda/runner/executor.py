@@ -33,6 +33,7 @@ from cwl_cuda.runner.cwl.survey import (
     adopt_job_requirements,
     check_before_run,
     leaf_processes,
+    preview,
     warn_of_idle_placements,
 )
 from cwl_cuda.runner.cwl.tool_cache import open_tool_cache
@@ -72,6 +73,7 @@ class GpuExecutor(JobExecutor):
         self._outputs: RunOutputs
         self._cache: Cache | None = None
         self._sheet: SampleRun | None = None
+        self._may_be_cached = False
 
     def execute(
         self,
@@ -132,7 +134,7 @@ class GpuExecutor(JobExecutor):
         parallel = self._parallel or bool(sheet)
         backend = load_backend(settings, parallel=parallel, max_cores=self._max_cores)
         outline = Outline(process, job_order_object, context, settings, parallel=parallel)
-        may_be_cached = bool(context.cachedir) and not (sheet and _is_empty(context.cachedir))
+        self._may_be_cached = bool(context.cachedir) and not (sheet and _is_empty(context.cachedir))
         if context.cachedir:
             copies = any(tool.may_change_inputs for tool in outline.tools)
             handouts = Handouts(context.tmp_outdir_prefix, copies=copies)
@@ -146,11 +148,7 @@ class GpuExecutor(JobExecutor):
         with on_signals(loop.interrupt):
             try:
                 with contextlib.closing(backend):
-                    check_before_run(
-                        process, job_order_object, run.needs, backend, context, may_be_cached
-                    )
-                    backend.cachedir = context.cachedir
-                    backend.open([*self._folders, *filter(None, [context.cachedir])])
+                    self._open(run, job_order_object, context)
                     loop.run()
                     if results:
                         self.output_callback(*results.close())
@@ -163,6 +161,19 @@ class GpuExecutor(JobExecutor):
         if loop.signal:
             _pass_on(loop.signal)
         self._deliver(loop.error)
+
+    def _open(self, run: Run, job_order: Any, context: RuntimeContext) -> None:
+        """Refuse a workflow that cannot run, or else get the back end ready."""
+        backend, process, sheet = run.backend, run.outline.process, self._sheet
+        folders = [*self._folders, *filter(None, [context.cachedir])]
+        backend.cachedir = context.cachedir
+        backend.review(
+            lambda: preview(
+                process, job_order, run.needs, context, sheet.input_paths if sheet else (), folders
+            )
+        )
+        check_before_run(process, job_order, run.needs, backend, context, self._may_be_cached)
+        backend.open(folders)
 
     def _assemble(
         self, outline: Outline, backend: Backend, job_order: Any

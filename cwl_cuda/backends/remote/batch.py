@@ -212,6 +212,7 @@ class BatchBackend(RemoteBackend):
 
     def close(self) -> None:
         """Leave nothing in the queue."""
+        self._jobs.cancel_if_stopped()
         self._jobs.close()
         super().close()
 

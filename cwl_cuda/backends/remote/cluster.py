@@ -70,6 +70,7 @@ class Cluster(Protocol):
     """A scheduler's commands. They raise AwayError, LimitError, or CwlCudaError for a refusal."""
 
     name: str
+    has_arrays: bool  # whether it takes several jobs at once, so that gathering them is worthwhile
 
     def destination(self, options: Options) -> str | None:
         """Return which of the site's clusters such a job goes to. None is the usual one."""

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cwl_cuda.backends.base import Backend, Grant, Outcome, Step, log_descriptor, use_once
+from cwl_cuda.backends.base import Backend, Grant, Outcome, Step, pass_on_output, use_once
 from cwl_cuda.backends.remote import spool, stepfile
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.base.settings import Settings
@@ -65,7 +64,8 @@ class RemoteBackend(Backend):
 
         def relay() -> None:
             self._relay_log(folder)
-            _relay_output(step, reader)
+            for chunk in reader.read():
+                pass_on_output(step, chunk)
 
         outcome = self._run_from(folder, step, command, relay)
         relay()
@@ -116,13 +116,3 @@ def unreported_outcome(folder: str, **ending: Any) -> Outcome:
     """Build the outcome of a step that reported none. Include its grant if it had started."""
     grant = stepfile.read_record(folder, Grant)
     return grant.ended_at(time.time(), **ending) if grant else Outcome(**ending)
-
-
-def _relay_output(step: Step, reader: spool.SpoolReader) -> None:
-    """Pass on what the tool has printed, and not captured, since the last look."""
-    for chunk in reader.read():
-        if step.watcher:
-            step.watcher(chunk)
-        target = log_descriptor(step.log_out if step.log_err == subprocess.STDOUT else step.log_err)
-        with contextlib.suppress(OSError), open(target, "wb", closefd=False) as raw:
-            raw.write(chunk)

@@ -114,7 +114,6 @@ class RunJobs:
 
     def close(self, *, any_left: bool = False) -> None:
         """End the run. With `any_left`, the next run with this cache looks for its jobs."""
-        self.cancel_if_stopped()
         if self._has_dead_runs and not self._stop.is_set():
             with contextlib.suppress(CwlCudaError):  # the next run tries again
                 self._cancel_unadoptable()

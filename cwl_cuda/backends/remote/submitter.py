@@ -98,7 +98,7 @@ class Submitter:
                 request.job.set_result(job)
 
     def _next_batch(self) -> list[Request]:
-        deadline = time.monotonic() + _LONGEST_GATHERING
+        deadline = time.monotonic() + _LONGEST_GATHERING * self._tracker.cluster.has_arrays
         while (pause := min(self._added_at + _QUIET, deadline) - time.monotonic()) > 0:
             time.sleep(pause)
         with self._lock:

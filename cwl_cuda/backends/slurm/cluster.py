@@ -41,6 +41,7 @@ class Slurm:
     """Calls sbatch, squeue and scancel. A job's tag is its comment."""
 
     name = "Slurm"
+    has_arrays = True
 
     def destination(self, options: Options) -> str | None:
         """Return the cluster, or the list of them, that sbatch is told to use."""

@@ -25,6 +25,7 @@ from cwl_cuda.request.dialects import Kind
 from cwl_cuda.request.model import POLICY_VARIABLE, GpuRequest, Need
 from cwl_cuda.runner.cwl.documents.declarations import cannot_honour
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
+from cwl_cuda.runner.cwl.shims.images import pullable_image
 
 _EVALUATOR_LOG = logging.getLogger("cwl_utils")  # it logs a traceback before it raises
 _RESOURCES = {"cores": "cores_min", "ram": "ram_min", "tmpdir": "tmpdir", "outdir": "outdir"}
@@ -104,6 +105,8 @@ class NeedEvaluator:
             gpu=request,
             time_limit=limit if isinstance(limit, int) and limit > 0 else None,
             ram_declared=any(declared.get(key) is not None for key in ("ramMin", "ramMax")),
+            cores_declared=any(declared.get(key) is not None for key in ("coresMin", "coresMax")),
+            image=pullable_image(tool, context),
             unknown=unknown,
         )
         return apply_changes(need, tool.changes)

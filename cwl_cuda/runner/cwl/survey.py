@@ -1,6 +1,6 @@
 """Listing a workflow's tools before anything runs, and checking that each of them can run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from cwltool.process import Process, shortname
 from cwltool.utils import aslist
 from cwltool.workflow import Workflow
 
-from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.base import Backend, Preview
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
 from cwl_cuda.request.blocks import UNKNOWN
@@ -18,6 +18,7 @@ from cwl_cuda.request.model import Need
 from cwl_cuda.runner.cwl.documents.declarations import Checker, blocks_in, take_blocks
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.needs import NeedEvaluator
+from cwl_cuda.runner.cwl.objects import paths_in
 
 _JOB_REQUIREMENTS = "https://w3id.org/cwl/cwl#requirements"
 _EMPTY = "its scatter is empty, as it is"
@@ -139,6 +140,29 @@ def warn_of_idle_placements(process: Process) -> None:
         logger.warning(
             "%s: gpu:Placement asks for no GPU by itself. Add %s.", where, Kind.CUDA.value
         )
+
+
+def preview(
+    process: Process,
+    job_order: Any,
+    needs: NeedEvaluator,
+    context: RuntimeContext,
+    sheet_paths: Iterable[str],
+    folders: Sequence[str],
+) -> Preview:
+    """Return the needs of the tools that may run, and the inputs that are known already."""
+    by_name, paths = {}, {*sheet_paths, *paths_in(job_order)}
+    for leaf in leaf_processes(process, job_order):
+        if isinstance(tool := leaf.process, GpuTool) and leaf.unless != _EMPTY:
+            by_name[leaf.name] = needs.before_run(tool, context)
+            given = leaf.inputs or {}
+            for name, port in tool.input_ports.items():
+                paths |= paths_in(port.get("default") if given.get(name) is None else given[name])
+            paths |= paths_in(tool.get_requirement("InitialWorkDirRequirement")[0])
+    store = context.secret_store
+    return Preview(
+        needs=by_name, paths=paths, folders=folders, has_secrets=bool(store and store.secrets)
+    )
 
 
 def check_before_run(

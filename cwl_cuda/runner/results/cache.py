@@ -35,7 +35,9 @@ class Cache:
         self.checksums = Checksums(self._notes("checksums.v1"), self._is_stopping)
         self.last_results = self._notes("steps.v1")  # by each step's name
         self.contents = Contents(self.checksums, self.store.holds)
-        self.keys = KeyMaker(backend.settings, self.contents, remote=backend.remote)
+        self.keys = KeyMaker(
+            backend.settings, self.contents, remote=backend.remote, setup=backend.container_setup
+        )
         self.images = ImageIds(self.contents)
         self.handouts = handouts
         self.left_jobs = LeftJobs(self.store, self.contents, backend)

@@ -47,6 +47,8 @@ class ImageIds:
         self._known.pop(source.key, None)
 
     def _inspect(self, source: ImageSource) -> LocalImage | None:
+        if source.never_here:
+            return None
         try:
             if source.engine == "apptainer":
                 path = source.find_file()

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,8 +56,10 @@ class Keyed:
 class KeyMaker:
     """Makes the keys of one run's steps. Any thread may call it."""
 
-    def __init__(self, settings: Settings, contents: Contents, *, remote: bool) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, contents: Contents, *, remote: bool, setup: Sequence[str] = ()
+    ) -> None:
+        self._settings, self._setup = settings, setup
         self._contents = contents
         prologue = remote and settings.get("slurm_prologue")
         self._prologue = prologue and {"class": "File", "location": os.path.abspath(prologue)}
@@ -112,7 +114,7 @@ class KeyMaker:
         tool, context = call.tool, call.context
         docker = tool.get_requirement("DockerRequirement")[0] if context.use_container else None
         software = tool.get_requirement("SoftwareRequirement")[0] or {}
-        engine_args = engine_args_of(tool, self._settings)
+        engine_args = [*self._setup, *engine_args_of(tool, self._settings)]
         if entrypoint := tool.changes.get("entrypoint"):
             engine_args += ["--entrypoint", *entrypoint]
         return Job(

@@ -132,6 +132,7 @@ class Execution:
         self._job = job = call.tool.make_job(call.job_order, attempt.receive, context, resources)
         job.name = call.name  # cwltool renames it if an earlier run in this process had the name
         job.image, job.run_command = self._image, self._run_command
+        job.hides_engine = self._backend.has_own_engine
         job.set_attempt(step.attempt)
         attempt.in_place = job.updates_in_place()
         self._context = self._provenance.begin(job, call.name)

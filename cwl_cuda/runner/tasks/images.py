@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
+from cwl_cuda.backends.base import Backend
 from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.shims.images import ImageSource, image_source
@@ -15,10 +16,10 @@ OnFetched = Callable[[ImageSource, list[Task], BaseException | None], None]
 class Images:
     """One run's images. A fetch that failed is not remembered, so a later task tries again."""
 
-    def __init__(self, workers: Workers, on_fetched: OnFetched, *, remote: bool) -> None:
+    def __init__(self, workers: Workers, on_fetched: OnFetched, backend: Backend) -> None:
         self._workers = workers
         self._on_fetched = on_fetched
-        self._remote = remote
+        self._backend = backend
         self._sources: dict[GpuTool, ImageSource | None] = {}
         self._waiting: dict[Hashable, list[Task]] = {}
         self._names: dict[Hashable, str | None] = {}
@@ -29,7 +30,10 @@ class Images:
         if tool not in self._sources:
             if tool.get_requirement("DockerRequirement")[0] or context.default_container:
                 tool.builder(call.job_order, context)  # cwltool reports bad inputs first
-            self._sources[tool] = image_source(tool, context, self._remote)
+            backend = self._backend
+            self._sources[tool] = image_source(
+                tool, context, backend.remote, backend.has_own_engine
+            )
         return self._sources[tool]
 
     def is_missing(self, call: ToolCall) -> bool:

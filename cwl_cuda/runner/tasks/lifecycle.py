@@ -78,7 +78,7 @@ class Lifecycle:
         self.error: BaseException | None = None  # to raise once the finished outputs are safe
         self._run, self._backend, self._driver = run, run.backend, run.driver
         self._workers = workers
-        self._images = Images(workers, self._after_fetch, remote=run.backend.remote)
+        self._images = Images(workers, self._after_fetch, run.backend)
         self._retries = Retries(run.backend, run.outline.keeps_going)
         self._by_step: dict[Step, Task] = {}  # the QUEUED tasks, as the back end knows them
         self.suspicions = self._retries.suspicions
@@ -327,6 +327,8 @@ class Lifecycle:
             self._use(task, attempt.hit)
         elif attempt.step.cancelled and attempt.status != "success":
             self._end(task, State.CANCELLED, None, "permanentFail")
+        elif outcome and outcome.unmet_hint:
+            self._start_afresh(attempt)
         elif attempt.stopped:
             logger.info("[job %s] was stopped", task.name)
             self.stop(task)
@@ -338,6 +340,15 @@ class Lifecycle:
             self._follow(decisions)
         else:
             self._judge(attempt)
+
+    def _start_afresh(self, attempt: Attempt) -> None:
+        """Forget an attempt that never began, so that the back end assesses the task again."""
+        task = attempt.task
+        if attempt.folder:
+            remove_tree(attempt.folder)
+        self._release_key(task)
+        task.attempts.clear()
+        self.tasks.move(task, State.NEW, first=True)
 
     def _advise_tool_cache(self, attempt: Attempt) -> None:
         if attempt.own_cache_mib:

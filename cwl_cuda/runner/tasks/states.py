@@ -72,6 +72,7 @@ TRANSITIONS: dict[State, dict[State, str]] = {
         State.UNDECIDED: "the attempt has failed",
         State.CACHED: "another run made its result while it was queued",
         State.DUPLICATE: "another run began to make its result while it was queued",
+        State.NEW: "the cluster has no GPU that meets its hint, so it never began",
         State.FAILED: "its job could not be made",
     },
     State.UNDECIDED: {

@@ -28,6 +28,7 @@ class ImageSource:
     context: RuntimeContext
     on_node: bool  # the node's engine pulls it, and this host may have none
     remote: bool
+    never_here: bool = False  # the back end has its own engine, so this host's image means nothing
     _found: list[str | None] = field(default_factory=list)  # what `fetch` has returned
 
     @property
@@ -42,7 +43,7 @@ class ImageSource:
 
     def fetch(self) -> str | None:
         """Pull, build or find the image, and return its name for the engine."""
-        if self.on_node:
+        if self.on_node or self.never_here:
             return self.name
         context = self.context
         self._found[:] = [
@@ -82,7 +83,7 @@ class ImageSource:
 
 
 def image_source(
-    tool: CommandLineTool, context: RuntimeContext, remote: bool
+    tool: CommandLineTool, context: RuntimeContext, remote: bool, never_here: bool = False
 ) -> ImageSource | None:
     """Return where the tool's image comes from; None if there is none for cwltool to fetch."""
     job_class = CommandLineTool.make_job_runner(tool, context)  # which adds any default container
@@ -91,4 +92,16 @@ def image_source(
         return None
     key = tuple(requirement.get(name) for name in _FIELDS)
     on_node = remote and engine in DETACHED and any(key) and not requirement.keys() & _BUILT_HERE
-    return ImageSource(key, requirement, bool(required), job_class, context, on_node, remote)
+    where = (on_node, remote, never_here)
+    return ImageSource(key, requirement, bool(required), job_class, context, *where)
+
+
+def pullable_image(tool: CommandLineTool, context: RuntimeContext) -> str | None:
+    """Return the name under which another host can pull the tool's Docker image, if it has one."""
+    if not context.use_container or context.singularity or context.user_space_docker_cmd:
+        return None
+    requirement = tool.get_requirement("DockerRequirement")[0]
+    if requirement is None:
+        return context.find_default_container(tool) if context.find_default_container else None
+    named = None if requirement.keys() & _BUILT_HERE else requirement.get("dockerImageId")
+    return str(name) if (name := requirement.get("dockerPull") or named) else None

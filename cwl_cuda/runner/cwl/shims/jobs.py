@@ -9,7 +9,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,6 +45,7 @@ class _Route:
     engine_arg_count: int
     own_tmpdir: bool
     secrets: SecretStore | None
+    container: Container | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +108,7 @@ class _Routed(_Facts):
     engine: str
     run_command: Callable[[Command], int]
     image: str | None = None  # fetched before the job was made
+    hides_engine = False  # the back end has its own, so the log shows only the image
     _cidfile: str | None = None
     collect_outputs: Callable[..., Any]
     environment: MutableMapping[str, str]
@@ -153,13 +155,18 @@ class _Routed(_Facts):
         """Return as data what the engine's arguments ask for."""
         own = Mount(os.path.realpath(self.outdir), self.builder.outdir, writable=True)
         env = {name: str(value) for name, value in self.environment.items()}
+        downloads = set(self.downloads().values())
+        mounts = (
+            replace(m, is_download=True) if m.source in downloads else m for m in self._mounts
+        )
         return Container(
             image=argv[-1],
-            mounts=list(dict.fromkeys([own, *self._mounts])),  # Apptainer has it as --home
+            mounts=list(dict.fromkeys([own, *mounts])),  # Apptainer has it as --home
             workdir=self.builder.outdir,
             env=cast(Any, secrets.retrieve(cast(Any, env))) if secrets else env,
             user=next((a.removeprefix("--user=") for a in argv if a.startswith("--user=")), None),
             network=bool(self.networkaccess),
+            read_only="--read-only=true" in argv,
         )
 
     def set_attempt(self, number: int) -> None:
@@ -218,6 +225,9 @@ class _Routed(_Facts):
         # If cwltool sees a GPU count, it adds --gpus=N, which means GPUs 0 to N-1.
         resources = self.builder.resources
         self.builder.resources = {**resources, "cudaDeviceCount": 0}
+        if self.hides_engine:  # or cwltool would warn that the limits are not applied
+            context = context.copy()
+            context.strict_memory_limit = context.strict_cpu_limit = True
         try:
             argv, cidfile = super().create_runtime(env, context)  # type: ignore[misc]
         finally:
@@ -233,7 +243,9 @@ class _Routed(_Facts):
     def _execute(
         self, runtime: list[str], env: Any, context: RuntimeContext, _: Any = None
     ) -> None:
-        route = _Route(self, len(runtime), not context.tmpdir, context.secret_store)
+        container = self.describe_container(runtime, context.secret_store) if runtime else None
+        runtime = runtime[-1:] if self.hides_engine else runtime
+        route = _Route(self, len(runtime), not context.tmpdir, context.secret_store, container)
         super()._execute(runtime, env, context, route)  # type: ignore[misc]
         if self._cidfile:  # as cwltool's monitor would have
             Path(self._cidfile).unlink(missing_ok=True)
@@ -266,11 +278,11 @@ def _popen(commands: list[str], *args: Any, **given: Any) -> int:
         if script_dir:
             _stage_script(script, script_dir)
         shm = job.builder.get_requirement("http://commonwl.org/cwltool#ShmSize")[0]
-        engine_argv = commands[engine_at:tool_at]
+        variables = route.container.env if route.container else env
         command = Command(
             mpi_argv=commands[:engine_at],
             engine=job.engine,
-            engine_argv=engine_argv,
+            engine_argv=commands[engine_at:tool_at],
             argv=commands[tool_at:],
             env=env,
             cwd=given["cwd"],
@@ -281,12 +293,18 @@ def _popen(commands: list[str], *args: Any, **given: Any) -> int:
             shm_size=shm and str(shm["shmSize"]),
             tmpdir=job.tmpdir if route.own_tmpdir else None,
             script_dir=script_dir,
-            container=job.describe_container(engine_argv, route.secrets) if engine_argv else None,
+            container=route.container,
+            secrets=_secrets_in([*commands, *variables.values()], route.secrets),
         )
         return int(job.run_command(command))
     finally:
         if script_dir:
             shutil.rmtree(script_dir, ignore_errors=True)
+
+
+def _secrets_in(texts: list[str], store: SecretStore | None) -> list[str]:
+    values = set(store.secrets.values()) if store else ()
+    return [value for value in values if value and any(value in text for text in texts)]
 
 
 def _stage_script(script: str, folder: str) -> None:
