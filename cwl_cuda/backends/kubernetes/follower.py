@@ -1,0 +1,193 @@
+"""Following one Job from its creation to its verdict. This runs in the step's thread."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from cwl_cuda.backends.base import STOPPED, Backend, Outcome, Step, pass_on_output
+from cwl_cuda.backends.kubernetes import verdicts
+from cwl_cuda.backends.kubernetes.api import Object
+from cwl_cuda.backends.kubernetes.cluster import FINISHED, SUSPENDED, Kubernetes
+from cwl_cuda.backends.kubernetes.logs import LogCopier
+from cwl_cuda.backends.kubernetes.verdicts import Obstacle
+from cwl_cuda.backends.remote.cluster import AwayError
+from cwl_cuda.backends.remote.tracker import Tracked
+from cwl_cuda.base.causes import CLUSTER, TIME_LIMIT
+from cwl_cuda.base.log import Once, logger, printable
+
+_LOOK = 0.2  # seconds between looks at what the watch does not announce
+_SLOW_CREATION, _SLOW_START = 1.0, 5.0  # seconds after which events are read for the reason
+_WORTH_SAYING = 3.0  # seconds of waiting. A busy node is often free again at once.
+_END_PATIENCE = 15.0  # seconds for a deleted pod to end, after its grace period
+_LOG_PATIENCE, _BRIEF_LOG_PATIENCE = 60.0, 2.0  # seconds for the end of a log to come
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """The Job had waited for as long as the back end allows. It is deleted."""
+
+    obstacle: Obstacle
+    waited: float
+
+
+@dataclass(kw_only=True)
+class Follower:
+    """Waits for one Job. `gives_up` is asked about each obstacle, and the seconds it has lasted."""
+
+    backend: Backend
+    cluster: Kubernetes
+    step: Step
+    job: Tracked
+    time_limit: int | None
+    gives_up: Callable[[Obstacle, float], bool]
+    delete: Callable[[], None]
+    once: Once
+
+    def __post_init__(self) -> None:
+        self._slot = self.cluster.pods.slot(self.job.key.id)
+        self._log: LogCopier | None = None
+        self._since: dict[str, float] = {}
+
+    def wait(self) -> Outcome | GaveUp:
+        """Return the Job's outcome, once its container has stopped and its log is copied."""
+        try:
+            while (result := self._look()) is None:
+                self._slot.changed.wait(_LOOK)
+                self._slot.changed.clear()
+            if isinstance(result, Outcome) and not result.stopped:
+                self._finish_log(result)
+            return result
+        finally:
+            if self._log:
+                self._log.close()
+
+    def _look(self) -> Outcome | GaveUp | None:
+        is_gone, pod = self._slot.is_gone, self._slot.pod
+        if pod and (is_gone or verdicts.has_ended(pod) or self._is_stuck(pod)):
+            outcome = self._judge(pod)
+            return self._as_stopped(outcome) if self._is_unwanted and outcome.failure else outcome
+        is_placed = bool(pod and pod["spec"].get("nodeName"))
+        if self._is_unwanted or (self.backend.draining and not is_placed):
+            return self._as_stopped(self._end())
+        if pod and verdicts.state_of(pod).keys() & {"running", "terminated"}:
+            return self._while_running(pod)
+        if not pod and self._has_lost_its_pod():
+            return Outcome(failure="its Job or its pod was deleted", cause=CLUSTER)
+        return self._while_waiting(pod)
+
+    @property
+    def _is_unwanted(self) -> bool:
+        return self.backend.stop.is_set() or self.step.cancelled
+
+    def _elapsed(self, what: str) -> float:
+        """Return the seconds since this was first asked."""
+        return time.monotonic() - self._since.setdefault(what, time.monotonic())
+
+    def _judge(self, pod: Object) -> Outcome:
+        return verdicts.judge(pod, self.time_limit, self.step.tool or "GLOB")
+
+    def _is_stuck(self, pod: Object) -> bool:
+        """Tell whether a deleted pod has not ended in time, as on a node that is lost."""
+        grace = pod["metadata"].get("deletionGracePeriodSeconds", 0)
+        return verdicts.is_being_removed(pod) and self._elapsed("removal") > grace + _END_PATIENCE
+
+    def _has_lost_its_pod(self) -> bool:
+        """Tell whether the pod came and went unseen. The Job's own verdict cannot be trusted."""
+        if self.job.seen.ending:
+            return True
+        if self.job.seen.state != FINISHED or self._elapsed("finished") < _SLOW_CREATION:
+            return False
+        del self._since["finished"]
+        try:
+            return not self.cluster.has_pod(self.job.key.id)
+        except AwayError:
+            return False
+
+    def _while_running(self, pod: Object) -> Outcome | None:
+        self._copy_log(pod, is_over=False)
+        if self.step.gpu_count:
+            self.cluster.gpus_used_at = time.monotonic()
+        # During an outage the step may have ended in time. The verdict checks that afterwards.
+        is_running = self.cluster.pods.is_live and "running" in verdicts.state_of(pod)
+        if self.time_limit and is_running and self._elapsed("run") > self.time_limit + 1:
+            return replace(
+                self._end(), failure=verdicts.over_time(self.time_limit), cause=TIME_LIMIT
+            )
+        return None
+
+    def _while_waiting(self, pod: Object | None) -> Outcome | GaveUp | None:
+        obstacle = self._obstacle(pod)
+        if obstacle is None or not self.cluster.pods.is_live:
+            return None
+        waited, text = self._elapsed(obstacle.kind), printable(obstacle.text)
+        if waited >= obstacle.patience:
+            self._end()
+            return Outcome(failure=f"Kubernetes cannot start it: {text}.", cause=obstacle.cause)
+        if self.gives_up(obstacle, waited):
+            self._end()
+            return GaveUp(obstacle, waited)
+        if waited >= _WORTH_SAYING and obstacle.patience == math.inf:
+            self.once.say(*self._wait_message(obstacle.kind, text))
+        return None
+
+    def _wait_message(self, kind: str, text: str) -> tuple[str, object]:
+        if kind != verdicts.NO_NODE:
+            return f"[job {self.step.name}] waits: {text}.", kind
+        request = self.step.need.gpu
+        asked = f"has {request.describe()}" if request and self.step.gpu_count else "fits it"
+        message = f"[job {self.step.name}] waits for a node that {asked}. None does now: {text}."
+        return message, (kind, self.step.tool)
+
+    def _obstacle(self, pod: Object | None) -> Obstacle | None:
+        cluster = self.cluster
+        if pod is None:
+            cluster.wants_warnings |= self._elapsed("no pod") > _SLOW_CREATION
+            warning = cluster.warnings.get(self.job.key.id)
+            return verdicts.obstacle_of_job(warning, is_suspended=self.job.seen.state == SUSPENDED)
+        if not verdicts.is_being_set_up(pod):
+            return verdicts.obstacle_of_pod(pod, None)
+        cluster.wants_warnings |= self._elapsed("placed") > _SLOW_START
+        return verdicts.obstacle_of_pod(pod, cluster.warnings.get(pod["metadata"]["name"]))
+
+    def _end(self) -> Outcome:
+        """Delete the Job, and wait until its container can no longer write to the step's folder."""
+        self.delete()
+        slot = self._slot
+        while slot.pod and not (slot.is_gone or verdicts.has_ended(slot.pod)):
+            grace = slot.pod["spec"].get("terminationGracePeriodSeconds", 0)
+            if self._elapsed("end") > grace + _END_PATIENCE or not self.cluster.pods.is_live:
+                break
+            slot.changed.wait(_LOOK)
+            slot.changed.clear()
+        outcome = self._judge(slot.pod) if slot.pod else Outcome()
+        return replace(outcome, ended=outcome.ended or (outcome.started and time.time()))
+
+    def _as_stopped(self, outcome: Outcome) -> Outcome:
+        """Return a stopped outcome, unless the step had finished by itself."""
+        if outcome.exit_code == 0 and not outcome.failure:
+            return outcome
+        return replace(outcome, failure=STOPPED, stopped=True, cause=None)
+
+    def _copy_log(self, pod: Object, *, is_over: bool) -> LogCopier:
+        if not self._log:
+            sink = functools.partial(pass_on_output, self.step)
+            self._log = LogCopier(self.cluster.api, pod["metadata"]["name"], sink, is_over=is_over)
+        return self._log
+
+    def _finish_log(self, outcome: Outcome) -> None:
+        """Wait for the end of the log, which may say why the step failed, or what it left out."""
+        if not (outcome.started and self._slot.pod):
+            return
+        log = self._copy_log(self._slot.pod, is_over=True)
+        log.over.set()
+        while not (is_done := log.wait(_LOOK)):
+            is_brief = outcome.cause == CLUSTER or self.backend.stop.is_set()
+            if not (is_brief or self.cluster.pods.is_live):
+                self._since.pop("log", None)  # an outage does not count
+            elif self._elapsed("log") > (_BRIEF_LOG_PATIENCE if is_brief else _LOG_PATIENCE):
+                break
+        if outcome.cause != CLUSTER and (log.trouble or not is_done):
+            reason = printable(log.trouble or "it did not end")
+            logger.warning("[job %s] its log may be incomplete: %s", self.step.name, reason)

@@ -1,0 +1,106 @@
+"""The run's one watch, which keeps the latest state of each Job's pod."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+
+from cwl_cuda.backends.kubernetes import verdicts
+from cwl_cuda.backends.kubernetes.api import Api, Object
+from cwl_cuda.backends.kubernetes.manifest import JOB_LABEL
+from cwl_cuda.backends.stop import Stop
+from cwl_cuda.base.background import start_thread
+from cwl_cuda.base.errors import CwlCudaError
+from cwl_cuda.base.log import logger
+
+_WATCH_SECONDS = 120  # after which the watch is renewed, so that a dead connection is noticed
+_LONGEST_PAUSE = 4.0
+
+
+@dataclass(eq=False)
+class Slot:
+    """What is known of one Job's pod. A pod that has ended is not updated any more."""
+
+    pod: Object | None = None
+    is_gone: bool = False
+    changed: threading.Event = field(default_factory=threading.Event)
+
+
+class PodWatch:
+    """Watches the pods that match a selector. It goes on after an expiry or an outage."""
+
+    def __init__(self, api: Api, selector: str) -> None:
+        self.is_live = False  # whether the slots are up to date
+        self._api, self._selector = api, selector
+        self._pods: dict[str, Object] = {}  # the pods that exist, by their Jobs
+        self._slots: dict[str, Slot] = {}
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def start(self, stop: Stop) -> None:
+        """List the pods, and then watch them in a thread."""
+        version = self._list()
+        start_thread("pod watch", lambda: self._watch(version), stop.fail)
+
+    def slot(self, job: str) -> Slot:
+        """Return the slot of a Job's pod, which is kept until `forget`."""
+        with self._lock:
+            return self._slots.setdefault(job, Slot(self._pods.get(job)))
+
+    def forget(self, job: str) -> None:
+        """Drop a Job's slot."""
+        with self._lock:
+            self._slots.pop(job, None)
+
+    def close(self) -> None:
+        """Let the thread end."""
+        self._closed = True
+
+    def _watch(self, version: str | None) -> None:
+        pause = 0.25
+        while not self._closed:
+            try:
+                version = self._follow(version or self._list())
+                pause = 0.25
+            except CwlCudaError as error:
+                logger.debug("The watch of pods was cut: %s", error)
+                version, self.is_live = None, False
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            time.sleep(pause)
+
+    def _follow(self, version: str) -> str | None:
+        """Apply the events after a version. Return the last one, or None if it has expired."""
+        query = {"labelSelector": self._selector, "resourceVersion": version}
+        for event in self._api.watch("pods", _WATCH_SECONDS, **query):
+            if event["type"] == "ERROR" or self._closed:
+                return None
+            version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                self._note(event["object"], is_gone=event["type"] == "DELETED")
+        return version
+
+    def _list(self) -> str:
+        listing = self._api.list("pods", labelSelector=self._selector)
+        listed = {pod["metadata"]["uid"] for pod in listing["items"]}
+        with self._lock:
+            for pod in [p for p in self._pods.values() if p["metadata"]["uid"] not in listed]:
+                self._note(pod, is_gone=True)
+            for pod in listing["items"]:
+                self._note(pod, is_gone=False)
+        self.is_live = True
+        return str(listing["metadata"]["resourceVersion"])
+
+    def _note(self, pod: Object, *, is_gone: bool) -> None:
+        job = pod["metadata"]["labels"].get(JOB_LABEL, "")
+        with self._lock:
+            if is_gone:
+                self._pods.pop(job, None)
+            else:
+                self._pods[job] = pod
+            slot = self._slots.get(job)
+            if not slot or slot.is_gone or (slot.pod and verdicts.has_ended(slot.pod)):
+                return
+            # A second pod of the Job would find the first one's files, so it does not count.
+            is_first = not slot.pod or slot.pod["metadata"]["uid"] == pod["metadata"]["uid"]
+            slot.pod = pod if is_first else slot.pod
+            slot.is_gone = is_gone or not is_first
+            slot.changed.set()

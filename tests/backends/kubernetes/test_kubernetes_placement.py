@@ -1,0 +1,153 @@
+"""Where steps land on a real cluster, and what they wait for."""
+
+from pathlib import Path
+
+import pytest
+from support import (
+    EXAMPLES,
+    OUT_OF_GPU_MEMORY,
+    PLACEMENT,
+    Journal,
+    await_file,
+    document,
+    gpus,
+    history,
+    reported,
+    step,
+    tool,
+    until,
+    workflow,
+    write,
+)
+
+pytestmark = pytest.mark.engine("kubernetes")
+MENU = ("--instance-types", EXAMPLES / "kubernetes/menu.yml")
+SEEN = "echo $NVIDIA_VISIBLE_DEVICES $(ls /dev | grep -c nvidia)"
+TOO_SMALL = f'case "$CWL_CUDA_DEVICES" in *a100*) {OUT_OF_GPU_MEMORY};; esac; echo done'
+
+
+def counting(**needs):
+    return tool(SEEN + "; echo $1", **needs, arguments=["$(runtime.cudaDeviceCount)"])
+
+
+def hosts():
+    return {name: entry["host"] for name, entry in reported().items()}
+
+
+def quota(**hard):
+    metadata = {"name": "more"}
+    return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": hard}
+
+
+def test_each_step_lands_on_a_node_that_has_what_it_asks_for(k8s, cli):
+    own = {"EnvVarRequirement": {"envDef": {"NVIDIA_VISIBLE_DEVICES": "all"}}}
+    path = document(
+        workflow(
+            capability=step(tool(SEEN, gpus(cudaComputeCapability="8.6") | own)),
+            cuda=step(tool(SEEN, gpus(cudaVersionMin="13.0"))),
+            exact=step(tool(SEEN, gpus(cudaComputeCapability=["7.5", "8.0"]))),
+            memory=step(tool(SEEN, gpus() | {PLACEMENT: {"vramMin": 40961}})),
+            model=step(tool(SEEN, gpus() | {PLACEMENT: {"model": "NVIDIA A100-SXM4-40GB"}})),
+            hint=step(counting(hints=gpus())),
+            range=step(counting(requirements=gpus(3, 8))),
+            cpu=step(tool(SEEN, own)),
+        )
+    )
+    result = cli(*k8s.bare, "--parallel", path)
+    seen, where = {name: text.split() for name, text in result.json.items()}, hosts()
+    assert [where[name] for name in ("capability", "cuda", "memory")] == ["h100"] * 3
+    assert [where[name] for name in ("exact", "model", "range", "cpu")] == ["a100"] * 3 + ["cpu"]
+    assert (seen["hint"][1:], seen["range"][1:], seen["cpu"]) == (
+        ["1"] * 2,
+        ["3"] * 2,
+        ["void", "0"],
+    )
+    assert reported()["capability"]["uuids"] == seen["capability"][:1] != ["all"]
+
+
+def test_twelve_steps_under_a_quota_of_four_finish_with_one_message(k8s, cli):
+    journal = Journal()
+    path = document(workflow(x=step(tool(journal.script(journal.barrier(4)), gpus()), range(12))))
+    result = cli(*k8s.options, "--parallel", path)
+    assert len(result.json["x"]) == len(journal.started) == 12
+    assert result.warnings == 1 and "quota, requests.nvidia.com/gpu=4" in result.err
+
+
+def test_a_quota_that_another_run_fills_is_waited_for(k8s, spawn):
+    journal = Journal()
+    first = spawn(*k8s.options, document(tool(journal.script(await_file("go")), gpus(4))))
+    until(lambda: journal.started)
+    path = document(workflow(x=step(tool(SEEN, gpus()), range(2))), name="second.cwl")
+    second = spawn(*k8s.bare, "--parallel", path)
+    second.await_log("waits: exceeded quota")
+    write("go", "")
+    assert first.result().code == second.result().code == 0 and second.result().warnings == 1
+
+
+def test_a_request_larger_than_the_quota_fails_and_a_hint_shrinks(k8s, cli):
+    path = document(workflow(a=step(tool()), b=step(tool(SEEN, gpus(5)))))
+    assert cli(*k8s.bare, path).refused("quota is requests.nvidia.com/gpu=4", "No step has been")
+    result = cli(*k8s.bare, document(counting(hints=gpus(5))))
+    assert result.printed.split()[1:] == ["4", "4"] and "its hint is not met" in result.err
+
+
+def test_a_quota_on_ram_gets_a_value_from_every_step(k8s, cli):
+    k8s.make(quota(hard={"limits.memory": "1Gi", "requests.cpu": "4"}))
+    until(lambda: all(each.get("status") for each in k8s.items("resourcequotas")))
+    limit = "cat /sys/fs/cgroup/memory/memory.limit_in_bytes"
+    assert cli(*k8s.bare, document(tool(limit))).printed == str(256 * 2**20)
+    large = document(tool(limit, {"ResourceRequirement": {"ramMin": 1025}}))
+    assert cli(*k8s.bare, large).refused("quota, limits.memory=1024Mi")
+
+
+def test_a_requirement_that_no_node_meets_waits_and_says_why_once(k8s, spawn):
+    path = document(workflow(x=step(tool(SEEN, gpus(cudaComputeCapability="10.0")), range(2))))
+    run = spawn(*k8s.bare, "--parallel", path)
+    run.await_log("waits for a node that has 1 GPU, CUDA >= 11.0, capability >= 10.0")
+    try:  # as an autoscaler would
+        k8s.kubectl("label", "--overwrite", "node/a100", "nvidia.com/gpu.compute.major=10")
+        result = run.result()
+    finally:
+        k8s.kubectl("label", "--overwrite", "node/a100", "nvidia.com/gpu.compute.major=8")
+    assert result.code == 0 and result.warnings == 1 and set(hosts().values()) == {"a100"}
+
+
+def test_a_hint_that_no_node_meets_runs_without_a_gpu(k8s, cli):
+    unmet = counting(hints=gpus(cudaComputeCapability="12.0"))
+    path = document(workflow(x=step(unmet, range(2))))
+    result = cli(*k8s.bare, "--retries", "0", "--cachedir", "cache", path)
+    assert [text.split() for text in result.json["x"]] == [["void", "0", "0"]] * 2
+    assert "runs with 0 GPUs, as its hint is not met: no node" in result.err
+    assert [history(entry) for entry in reported().values()] == [[None]] * 2
+    assert result.err.count("with 1 GPU") == 1  # the second step does not wait again
+
+
+def test_gpu_wait_ends_a_wait_for_a_node_but_not_for_the_runs_own_steps(k8s, cli):
+    argv = (*k8s.bare, "--parallel", "--gpu-wait", "2")
+    result = cli(*argv, document(tool(SEEN, gpus(cudaVersionMin="14.0"))))
+    assert result.code == 1 and "--gpu-wait ran out: no node" in result.err
+    both = tool("sleep 5", gpus(2, cudaVersionMin="13.0"))
+    assert cli(*argv, document(workflow(x=step(both, range(2))))).code == 0
+
+
+def test_the_menu_settles_a_range_and_moves_a_step_to_a_larger_card(k8s, cli):
+    steps = workflow(range=step(counting(requirements=gpus(1, 8))), x=step(tool(TOO_SMALL, gpus())))
+    result = cli(*k8s.bare, *MENU, document(steps))
+    assert result.json["range"].split()[1:] == ["4", "4"] and result.json["x"] == "done\n"
+    assert history(reported()["x"]) == ["gpu-memory", None] and hosts()["x"] == "h100"
+
+
+def test_the_nodes_labels_serve_in_place_of_a_menu_where_they_can_be_read(k8s, cli):
+    model = document(tool(SEEN, gpus() | {PLACEMENT: {"model": "h100"}}), name="model.cwl")
+    assert cli(*k8s.bare, model).refused("only if you may list the nodes")
+    k8s.become_administrator()
+    assert "h100" in cli(*k8s.bare, model).printed
+    liked = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a100"]}]}
+    terms = {
+        "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 99, "preference": liked}]
+    }
+    template = write("small.json", {"spec": {"affinity": {"nodeAffinity": terms}}})
+    path = document(tool(TOO_SMALL, gpus()))
+    assert cli(*k8s.bare, "--k8s-template", template, path).printed == "done"
+    assert history(reported()["main.cwl"]) == ["gpu-memory", None]
+    assert "NVIDIA-H100-80GB-HBM3" in Path("run.json").read_text()
