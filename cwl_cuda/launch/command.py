@@ -34,6 +34,7 @@ class Container:
     user: str | None = None  # UID:GID, or None to leave it to the image or the engine
     network: bool = False
     read_only: bool = False  # whether the image's own files are
+    pull: bool | None = None  # whether to pull the image; None means only if it is missing
     entrypoint: str | None = None  # the program that replaces the image's entry point
 
 

@@ -61,7 +61,10 @@ def contents_of(
         raise CwlCudaError("an argument or a variable is not UTF-8 text, as Kubernetes requires.")
     hider = _Hider(name, command.secrets)
     # `args` keeps the image's entry point, and `command` replaces it.
-    fields = {"command" if container.entrypoint else "args": list(map(hider.argument, argv))}
+    key = "command" if container.entrypoint else "args"
+    fields: dict[str, Any] = {key: list(map(hider.argument, argv))}
+    if container.pull is not None:
+        fields["imagePullPolicy"] = "Always" if container.pull else "Never"
     return Contents(
         fields=fields | {"env": hider.variables(env), "workingDir": container.workdir},
         mounts=mounts,

@@ -151,8 +151,9 @@ class _Routed(_Facts):
         self._mounts += (Mount(source, target, writable),)
         super().append_volume(runtime, source, target, writable, **more)  # type: ignore[misc]
 
-    def describe_container(self, argv: list[str], secrets: SecretStore | None) -> Container:
+    def describe_container(self, argv: list[str], context: RuntimeContext) -> Container:
         """Return as data what the engine's arguments ask for."""
+        secrets = context.secret_store
         own = Mount(os.path.realpath(self.outdir), self.builder.outdir, writable=True)
         env = {name: str(value) for name, value in self.environment.items()}
         downloads = set(self.downloads().values())
@@ -167,6 +168,7 @@ class _Routed(_Facts):
             user=next((a.removeprefix("--user=") for a in argv if a.startswith("--user=")), None),
             network=bool(self.networkaccess),
             read_only="--read-only=true" in argv,
+            pull=context.force_docker_pull or (None if context.pull_image else False),
         )
 
     def set_attempt(self, number: int) -> None:
@@ -243,7 +245,7 @@ class _Routed(_Facts):
     def _execute(
         self, runtime: list[str], env: Any, context: RuntimeContext, _: Any = None
     ) -> None:
-        container = self.describe_container(runtime, context.secret_store) if runtime else None
+        container = self.describe_container(runtime, context) if runtime else None
         runtime = runtime[-1:] if self.hides_engine else runtime
         route = _Route(self, len(runtime), not context.tmpdir, context.secret_store, container)
         super()._execute(runtime, env, context, route)  # type: ignore[misc]
