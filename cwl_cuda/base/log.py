@@ -74,7 +74,7 @@ def plural(count: int, noun: str) -> str:
 
 def first_few(names: Sequence[str], most: int = 10) -> str:
     """Return the first names of a list that may be long, for a message."""
-    return " ".join(names[:most]) + " ..." * (len(names) > most)
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
 
 
 def printable(text: str) -> str:

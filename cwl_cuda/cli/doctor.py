@@ -1,9 +1,10 @@
 """Check the driver, container engines, state folder and site file, and suggest fixes."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
-from cwl_cuda.backends.base import FAIL, OK, Finding, backend_class
+from cwl_cuda.backends.base import FAIL, NOTE, OK, Finding, backend_class
 from cwl_cuda.base.arguments import attach_arguments
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import check_writable
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
         [site],
         check_cwltool(),
         _check_backend(settings),
-        check_image(settings, args.engine or "docker", args.image) if args.image else (),
+        _check_image(settings, args.engine or "docker", args.image) if args.image else (),
     ):
         print(printable(f"{level:5}{subject}: {text}"), flush=True)
         failed |= level == FAIL
@@ -63,3 +64,12 @@ def _check_backend(settings: Settings) -> Iterator[Finding]:
         yield Finding(FAIL, f"the back end {settings.backend}", str(error))
         return
     yield from itertools.chain(check_machine(settings), check_state_folder(), check_engines())
+
+
+def _check_image(settings: Settings, engine: str, image: str) -> Iterator[Finding]:
+    with contextlib.suppress(CwlCudaError):  # `_check_backend` has reported it
+        if backend_class(settings).has_own_engine:
+            text = f"it is not checked, because {settings.backend} does not use this host's engine"
+            yield Finding(NOTE, f"image {image}", text)
+            return
+    yield from check_image(settings, engine, image)
