@@ -40,7 +40,7 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/placement.py $(SHARED)/topologies
 
 bench-engines: $(VENV)/installed
-	for name in docker_steps slurm_scatter; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in docker_steps slurm_scatter kubernetes_scatter; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(VENV)/installed: setup.cfg setup.py
 	$(PYTHON) -m venv $(VENV)

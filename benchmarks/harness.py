@@ -50,7 +50,7 @@ def engine(script):
         subprocess.run([path, "start"], check=True)
         for word in subprocess.check_output([path, "env"], text=True).split()[1:]:
             name, _, value = word.partition("=")
-            os.environ[name] = value
+            os.environ[name] = os.path.expandvars(value)
         yield
     finally:
         subprocess.run([path, "stop"], check=True)
