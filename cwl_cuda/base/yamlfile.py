@@ -74,7 +74,9 @@ class Node:
     def mapping(self, known: Collection[str] | None = None) -> dict[str, Node]:
         """Read a mapping without its null values, refusing keys that are not known."""
         if not isinstance(self.value, dict):
-            raise self.error("expected a mapping (key: value) here.")
+            lacks_space = isinstance(self.value, str) and re.match(r"[\w-]+:[^ /]", self.value)
+            hint = " Put a plain space after the colon." if lacks_space else ""
+            raise self.error(f"expected a mapping (key: value) here.{hint}")
         for key, node in self.value.items():
             if known is not None and key not in known:
                 raise CwlCudaError(f"{node.where}: unknown key {key!r}. {suggest(key, known)}")

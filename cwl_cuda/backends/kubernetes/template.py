@@ -71,7 +71,7 @@ class Template:
         text = read_text(path, "pod template")
         root = parse_yaml(text, path)
         if root.value is None:
-            return
+            raise root.error("this pod template is empty. Give it a `metadata` or a `spec`.")
         # `Node` has the line numbers, but no types. PyYAML types values as kubectl does.
         try:
             typed: Any = next(filter(None, yaml.safe_load_all(text)), {})

@@ -165,6 +165,8 @@ def test_a_template_is_merged_and_narrows_the_affinity(cli):
         ("spec: [a]", "expected a mapping"),
         ("kind: Job\nspec: {}", "this is a Job"),
         ("tolerations: []", "tolerations"),
+        ("spec:\N{NO-BREAK SPACE}{}", "a plain space after the colon"),
+        ("", "is empty"),
     ],
 )
 def test_a_template_is_refused_by_field(cli, door, text, words):
