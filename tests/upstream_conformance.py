@@ -2,11 +2,16 @@
 
 Only the tests that plain cwltool passes on these copies (stock-passes.txt) are run, and each must
 pass. The suites are not part of this repository: see CONTRIBUTING.md.
+
+--kubernetes runs v1.2 on the cluster of engines/kubernetes.sh, whose variables must be set. Every
+step gets its busybox image, so the tests that need more than that are left out.
 """
 
 import argparse
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +33,22 @@ def run_cwltest(argv, suite):
         return subprocess.run(argv, cwd=suite, env=env, capture_output=True, text=True)
 
 
-def run_suite(suite, *, parallel=False, cached=False, every=1, jobs=2):
+def run_on_kubernetes(suite, **options):
+    """Run a copy of the suite that is inside the cluster's claim."""
+    work = os.environ["K8S_WORK"]
+    with tempfile.TemporaryDirectory(dir=work) as top:
+        site = {"backend": "kubernetes", "k8s-claim": f"work:{work}"}
+        site["steps"] = {"*": {"image": "localhost/cwl-test:1"}}
+        Path(top, "site.json").write_text(json.dumps(site))
+        runner = [f"--gpu-config={top}/site.json", f"--tmpdir-prefix={top}/tmp/"]
+        copy = shutil.copytree(suite, Path(top, "suite"), symlinks=True)
+        left_out = (Path(__file__).parent / "engines/beyond-busybox.txt").read_text()
+        return run_suite(copy, runner, re.sub("#.*", "", left_out).split(), **options)
+
+
+def run_suite(
+    suite, runner=("--no-container",), left_out=(), *, parallel=False, cached=False, every=1, jobs=2
+):
     """Return how many tests ran, whether all passed, and cwltest's words."""
     cwltest = [BIN / "cwltest", "--test", "conformance_tests.yaml"]
     listing = subprocess.run(
@@ -36,9 +56,10 @@ def run_suite(suite, *, parallel=False, cached=False, every=1, jobs=2):
     ).stdout
     # By number, because cwltest cannot select a suite's first test by name.
     numbers = {name: number for number, name in re.findall(r"^\[(\d+)\] (\S+):", listing, re.M)}
-    wanted = [numbers[name] for name in (suite / "stock-passes.txt").read_text().split()][::every]
+    names = (suite / "stock-passes.txt").read_text().split()
+    wanted = [numbers[name] for name in names if name not in left_out][::every]
     options = ["-n", ",".join(wanted), f"-j{jobs}", "--timeout=120", "--tool", BIN / "cwl-cuda"]
-    runner = ["--no-container", *["--parallel"] * parallel]
+    runner = [*runner, *["--parallel"] * parallel]
     with tempfile.TemporaryDirectory() as scratch:
         runner += [f"--cachedir={scratch}/cache"] * cached
         for _ in range(1 + cached):  # the second time, the results come from the cache
@@ -54,11 +75,12 @@ def main():
     parser.add_argument("suites", type=Path, help="the folder that holds v1.0, v1.1 and v1.2")
     parser.add_argument("-j", "--jobs", type=int, default=2)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--kubernetes", action="store_true")
     args = parser.parse_args()
-    failed = False
-    for version in VERSIONS:
+    failed, run = False, run_on_kubernetes if args.kubernetes else run_suite
+    for version in ["v1.2"] if args.kubernetes else VERSIONS:
         for mode in args.modes:
-            count, passed, log = run_suite(args.suites / version, jobs=args.jobs, **MODES[mode])
+            count, passed, log = run(args.suites / version, jobs=args.jobs, **MODES[mode])
             log = re.sub(r"(?m)^Test \[.*\n+", "", log)
             print(f"{version} {mode}: {count} tests, {'all passed' if passed else log}", flush=True)
             failed |= not passed
