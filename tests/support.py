@@ -285,3 +285,16 @@ def pipeline(inputs=(), **stages):
     }
     outputs = {"result": {"type": "File", "outputSource": f"{list(stages)[-1]}/out"}}
     return {**workflow(**steps), "inputs": {"sample": "string", **dict(inputs)}, "outputs": outputs}
+
+
+def index_and_read(making=":", reading=":"):
+    """Return a workflow whose first step returns a folder with its staged `reference` in it."""
+    listing = [{"entry": "$(inputs.n)", "entryname": "index/ref"}]
+    folder = {"out": {"type": "Directory", "outputBinding": {"glob": "index"}}}
+    index = tool(making, {"InitialWorkDirRequirement": {"listing": listing}}, outputs=folder)
+    steps = {
+        "index": {"run": index, "in": {"n": "reference"}, "out": ["out"]},
+        "read": {"run": tool(f'cat "$1/ref"; {reading}'), "in": {"n": "index/out"}, "out": ["out"]},
+    }
+    outputs = {"read_": {"type": "string", "outputSource": "read/out"}}
+    return workflow(**steps) | {"inputs": {"reference": "File"}, "outputs": outputs}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -71,6 +73,18 @@ class Command:
         prefixes = APPTAINER_PREFIXES if self.engine == "apptainer" else ("",)
         added = {prefix + name: value for name, value in variables.items() for prefix in prefixes}
         return replace(command, env={**self.env, **added})
+
+    def with_mount(self, mount: Mount) -> Command:
+        """Return the command with one more mount in its container."""
+        command = self
+        if container := self.container:
+            command = replace(self, container=replace(container, mounts=[*container.mounts, mount]))
+        if self.engine == "udocker":
+            return command.with_engine_args([f"--volume={mount.source}:{mount.target}"])
+        fields = ["type=bind", f"source={mount.source}", f"destination={mount.target}"]
+        text = io.StringIO()  # the value is CSV, so that a path may hold commas and quotes
+        csv.writer(text).writerow(fields + ["readonly"] * (not mount.writable))
+        return command.with_engine_args(["--mount=" + text.getvalue().removesuffix("\r\n")])
 
     def with_entrypoint(self, entrypoint: Sequence[str]) -> Command:
         """Return the command with this in place of the entry point of its Docker image."""

@@ -22,6 +22,7 @@ from support import (
     gpus,
     history,
     host_machine,
+    index_and_read,
     machine,
     reported,
     step,
@@ -475,3 +476,17 @@ def test_an_old_entry_is_used_unless_the_image_is_newer(cli, spawn, engine):
     os.utime(next(Path("aged").glob("*.status")), (1e9, 1e9))
     assert "Using cached" in cli("--cachedir", "cache", path).err
     assert "the image is newer than the old entry" in cli("--cachedir", "aged", path).err
+
+
+@pytest.mark.parametrize("name", [*DETACHED, "apptainer"])
+def test_a_link_to_a_staged_input_works_in_the_next_container_but_no_other_link(cli, engine, name):
+    options, image = engine(name)
+    reference = {"class": "File", "path": write("a,b/ref.fa", "ACGT\n")}
+    making = f"ln -s {write('private', 'PRIVATE')} index/other"
+    argv = (*options, "--for-step", f"*:image={image}", "--cachedir", "cache", *REPORT)
+    for status in ("success", "cached"):
+        reading = f'cat "$1/other"; echo changed > "$1/ref"; echo {status}'
+        path = document(index_and_read(making, reading))
+        result = cli(*argv, path, write("job.json", {"reference": reference}))
+        assert result.json["read"] == f"ACGT\n{status}\n"
+        assert reported()["index"]["status"] == status

@@ -1,11 +1,8 @@
 """--tool-cache: a folder in which steps keep their downloads and compiled kernels."""
 
-import csv
-import io
 import os
 import tempfile
 from collections.abc import Collection
-from dataclasses import replace
 
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import size_of_folder
@@ -46,10 +43,7 @@ def with_tool_cache(command: Command, folder: str, own: Collection[str]) -> Comm
     seen_as = folder = os.path.abspath(folder)
     if command.engine != "none":
         seen_as = _IN_CONTAINER
-        command = command.with_engine_args([_mount(command.engine, folder)])
-    if container := command.container:
-        mounts = [*container.mounts, Mount(folder, seen_as, writable=True)]
-        command = replace(command, container=replace(container, mounts=mounts))
+        command = command.with_mount(Mount(folder, seen_as, writable=True))
     paths = {name: os.path.normpath(f"{seen_as}/{leaf}") for name, leaf in _FOLDERS.items()}
     return command.with_env({name: path for name, path in paths.items() if name not in own})
 
@@ -58,11 +52,3 @@ def filled_own_cache(home: str) -> int:
     """Return the whole MiB that a step has put into its ~/.cache."""
     cache = os.path.join(home, ".cache")
     return size_of_folder(cache) // MIB if os.path.isdir(cache) else 0
-
-
-def _mount(engine: str, folder: str) -> str:
-    if engine == "udocker":
-        return f"--volume={folder}:{_IN_CONTAINER}"
-    fields = io.StringIO()  # the value is CSV, so that a path may hold commas and quotes
-    csv.writer(fields).writerow(["type=bind", f"source={folder}", f"destination={_IN_CONTAINER}"])
-    return "--mount=" + fields.getvalue().removesuffix("\r\n")

@@ -21,6 +21,7 @@ from cwl_cuda.runner.results.cache import CacheError
 from cwl_cuda.runner.results.keying import preserved_variables
 from cwl_cuda.runner.results.links import settle_links
 from cwl_cuda.runner.results.reuse import Hit
+from cwl_cuda.runner.tasks.link_mounts import LinkMounts
 from cwl_cuda.runner.tasks.output_tail import Secrets
 from cwl_cuda.runner.tasks.preparation import Gate
 from cwl_cuda.runner.tasks.task import Attempt, Observer
@@ -40,6 +41,7 @@ class Execution:
         backend: Backend,
         provenance: Provenance,
         observer: Observer,
+        links: LinkMounts,
         image: str | None,
         gate: Gate | None,
         on_exit: Callable[[], None],
@@ -48,6 +50,7 @@ class Execution:
         self._backend = backend
         self._provenance = provenance
         self._observer = observer
+        self._links = links
         self._image = image
         self._gate = gate
         self._on_exit = on_exit  # is called as soon as the command has ended
@@ -142,6 +145,7 @@ class Execution:
         """Run the job's process through the back end, and return an exit code for cwltool."""
         attempt, job = self._attempt, self._job
         thread_log.hold(attempt.held_log)
+        command = self._links.added_to(command, attempt.task.call)
         if not self._is_granted_as_planned():
             raise CwlCudaError(STOPPED)
         lookup, staging = attempt.task.lookup, self._earlier or job.staging(self._context)

@@ -42,6 +42,7 @@ from cwl_cuda.runner.tasks.driver import Driver
 from cwl_cuda.runner.tasks.duplicates import Duplicates
 from cwl_cuda.runner.tasks.execution import Execution
 from cwl_cuda.runner.tasks.images import Images
+from cwl_cuda.runner.tasks.link_mounts import LinkMounts
 from cwl_cuda.runner.tasks.output_tail import OutputTail
 from cwl_cuda.runner.tasks.preparation import Gate, Preparations
 from cwl_cuda.runner.tasks.retries import Decisions, Retries
@@ -83,7 +84,7 @@ class Lifecycle:
         self._by_step: dict[Step, Task] = {}  # the QUEUED tasks, as the back end knows them
         self.suspicions = self._retries.suspicions
         self._duplicates, self._throttle = Duplicates(), Throttle()
-        self._sightings = Sightings()
+        self._sightings, self._links = Sightings(), LinkMounts()
         self._preparations = Preparations(run.backend)
         self._cancelled: set[str | None] = set()  # the names of steps and samples
         self._next_wake = math.inf
@@ -100,6 +101,7 @@ class Lifecycle:
     def add(self, call: ToolCall) -> None:
         """Make a NEW task."""
         self.tasks.add(task := Task(call))
+        self._links.note(call)
         self._run.observer.task_added(task)
 
     def admit(self, task: Task) -> None:
@@ -300,7 +302,14 @@ class Lifecycle:
             step.watcher, attempt.is_watched = attempt.tail.add, True
         image, provenance = self._images.name_for_engine(task.call), run.outline.provenance
         execution = Execution(
-            attempt, self._backend, provenance, run.observer, image, gate, self._workers.wake
+            attempt,
+            self._backend,
+            provenance,
+            run.observer,
+            self._links,
+            image,
+            gate,
+            self._workers.wake,
         )
         self._workers.submit(execution.run, functools.partial(self._after_attempt, attempt))
 

@@ -16,6 +16,7 @@ from support import (
     document,
     gpus,
     history,
+    index_and_read,
     reported,
     tool,
     until,
@@ -185,3 +186,8 @@ def test_a_claim_that_is_not_the_runners_folder_never_gives_an_empty_input(
     result = cli(*argv, document(process), write("job.json", given))
     assert result.code == 1 and "a claim does not hold the files" in result.err
     assert "\nran\n" not in result.err and history(reported()["main.cwl"]) == ["other"]
+
+
+def test_a_link_to_a_staged_input_works_in_the_next_pod(k8s, cli):
+    given = job(reference=write("ref.fa", "ACGT\n"))
+    assert cli(*k8s.bare, document(index_and_read()), given).json["read"] == "ACGT\n"
