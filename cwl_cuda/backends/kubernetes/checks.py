@@ -26,6 +26,7 @@ from cwl_cuda.request.instances import InstanceType
 from cwl_cuda.request.model import GpuRequest, Need
 
 _NO_SUCH_RESOURCE = "cwl-cuda.invalid/probe"
+_LATER = "A run checks that they are the same volume"
 _PATIENCE = 20.0
 _OLDEST = Version(1, 0)
 _NEED = Need(ram_min=256, ram_declared=False, cores_declared=False, image="never-pulled")
@@ -61,7 +62,9 @@ def _check_claims(probe: "_Probe", claims: Claims) -> Iterator[Finding]:
         if obstacle:
             yield Finding(FAIL, f"claim {name}", obstacle)
         else:
-            yield Finding(OK, f"claim {name}", f"pods can mount it, and you can {access} {folder}")
+            yield Finding(
+                OK, f"claim {name}", f"pods can mount it, and you can {access} {folder}. {_LATER}"
+            )
 
 
 def _check_nodes(probe: "_Probe", menu: Sequence[InstanceType]) -> Iterator[Finding]:

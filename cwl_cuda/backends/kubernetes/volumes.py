@@ -82,14 +82,16 @@ class Claims:
         folder for each input. So one file of each claim is mounted onto an empty file, in a
         read-only part of the job's `folder`. That fails if either file is missing in its claim.
         """
-        own = Path(folder, "proof")
-        files: dict[str, str | None] = {self.holding(folder) or "": str(own / "0")}
+        # If `source` were in `own`, the kubelet would make the missing target along with it.
+        own, source = Path(folder, "proof"), Path(folder, "proof-source")
+        files: dict[str, str | None] = {self.holding(folder) or "": str(source)}
         for mount in mounts:
             if (name := self.holding(mount.source)) and name not in self.proven:
                 files[name] = files.get(name) or _first_file(mount.source)
         if self.proven.issuperset(files):
             return {}
         own.mkdir(exist_ok=True)
+        source.touch()
         proof = {"": Mount(str(own), PROOF)}
         for number, (name, file) in enumerate(files.items()):
             if file:

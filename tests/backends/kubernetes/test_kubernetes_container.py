@@ -163,7 +163,7 @@ def test_what_the_template_gives_to_tools_is_in_the_key(k8s, cli):
     assert run("a", tolerations=[{"key": "other", "operator": "Exists"}]) == ("a", "cached")
 
 
-@pytest.mark.parametrize("wrong", ["work", "inputs", "input folder"])
+@pytest.mark.parametrize("wrong", ["work", "all", "inputs", "input folder"])
 def test_a_claim_that_is_not_the_runners_folder_never_gives_an_empty_input(
     k8s, cli, tmp_path, wrong
 ):
@@ -181,7 +181,7 @@ def test_a_claim_that_is_not_the_runners_folder_never_gives_an_empty_input(
     process = tool("echo ran", inputs={"n": {"type": kind}}, outputs={}, stdout=None)
     file = Path(write(tmp_path / "data/a" if wrong != "work" else "data/a", "text"))
     given = {"n": {"class": kind, "path": str(file.parent if kind == "Directory" else file)}}
-    folders = ("--tmpdir-prefix", f"{tmp_path}/") * (wrong == "work")
+    folders = ("--tmpdir-prefix", f"{tmp_path}/") * (wrong in ("work", "all"))
     argv = (*k8s.bare, "--k8s-claim", f"{name}:{tmp_path}", *folders)
     result = cli(*argv, document(process), write("job.json", given))
     assert result.code == 1 and "a claim does not hold the files" in result.err
