@@ -18,6 +18,7 @@ MEMORY = "nvidia.com/gpu.memory"
 PRODUCT = "nvidia.com/gpu.product"
 COUNT = "nvidia.com/gpu.count"
 _SHARING = "nvidia.com/gpu.sharing-strategy"
+_MOST_GPUS = 73  # more than any node has
 
 Term = dict[str, list[Any]]
 
@@ -42,6 +43,9 @@ def gpu_terms(
         conditions.append([term(_above(MEMORY, request.vram_mib - 1))])
     if products:
         conditions.append([term(expression(PRODUCT, "In", *products))])
+    if count > 1 and not known.gpus:
+        # Without this, a node with too few GPUs would look busy. NotIn passes one with no label.
+        conditions.append([term(expression(COUNT, "NotIn", *range(1, min(count, _MOST_GPUS))))])
     if count > 1 or request.share is False:  # two shares may be of one GPU
         conditions.append([term(expression(_SHARING, "NotIn", "time-slicing", "mps"))])
     return all_of(conditions)

@@ -11,7 +11,8 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from cwl_cuda.backends.base import STOPPED, Backend, Outcome, Step
 from cwl_cuda.backends.kubernetes import quota, verdicts
@@ -41,6 +42,14 @@ _OTHER_NODE_PATIENCE = 600.0  # seconds for a busy node, in place of a broken on
 _SWEEP_SECONDS, _SWEEP_SECONDS_AFTER_STOP = 60.0, 20.0
 
 
+class Unmet(NamedTuple):
+    """A hint that no node has met."""
+
+    reason: str
+    most: int  # the number of GPUs to try next
+    until: float
+
+
 class Attempts:
     """The half of the back end that needs a connection."""
 
@@ -56,7 +65,7 @@ class Attempts:
         self._booked: dict[Step, Ask] = {}
         self._names: set[str] = set()  # of the adopted Jobs, which have another run's tag
         self._refusing: set[str] = set()  # nodes whose last answer to a pod was a refusal
-        self._unmet: dict[GpuRequest, tuple[str, float]] = {}  # why, and until when
+        self._unmet: dict[GpuRequest, Unmet] = {}
         self._once = Once()
         if path := backend.settings.get("k8s_template"):
             self._try_template(path)
@@ -89,10 +98,10 @@ class Attempts:
         self._booked[step] = ask
         return True
 
-    def why_unmet(self, request: GpuRequest) -> str | None:
-        """Return why a hint has lately got no GPU."""
-        reason, until = self._unmet.get(request, (None, 0))
-        return reason if time.monotonic() < until else None
+    def unmet(self, request: GpuRequest, count: int) -> Unmet | None:
+        """Return what is known, if a hint has lately not got so many GPUs."""
+        known = self._unmet.get(request)
+        return known if known and count > known.most and time.monotonic() < known.until else None
 
     def run(self, step: Step, command: Command, ask: Ask) -> Outcome:
         """Run one attempt to its end."""
@@ -116,7 +125,7 @@ class Attempts:
 
     def _run(self, step: Step, command: Command, ask: Ask) -> Outcome:
         request = _optional_request(step)
-        if request and step not in self.jobs.by_step and self.why_unmet(request):
+        if request and step not in self.jobs.by_step and self.unmet(request, ask.gpus):
             return Outcome(stopped=True, unmet_hint=True)
         job, proving = self.jobs.by_step.get(step), set[str]()
         if not (job := job or self._submit(step, command, ask, proving)):
@@ -137,10 +146,13 @@ class Attempts:
         self._drop_job(step)
         if ask.excluded:
             return self._run(step, command, replace(ask, excluded=()))
-        reason = f"no node gave it a GPU in {duration(result.waited)}: {result.obstacle.text}."
+        gpus, waited = plural(ask.gpus, "GPU"), duration(result.waited)
+        reason = f"no node gave it {gpus} in {waited}: {result.obstacle.text}."
         if not request:
             return Outcome(failure=f"--gpu-wait ran out: {reason}")
-        self._unmet[request] = reason, time.monotonic() + _UNMET_SECONDS
+        half = min(math.ceil(ask.gpus / 2), ask.gpus - 1)
+        most = half if result.obstacle.kind == NO_NODE else 0
+        self._unmet[request] = Unmet(reason, most, time.monotonic() + _UNMET_SECONDS)
         return Outcome(stopped=True, unmet_hint=True)
 
     def _gives_up(self, step: Step, ask: Ask, obstacle: Obstacle, waited: float) -> bool:

@@ -129,7 +129,7 @@ class KubernetesBackend(Backend):
         return replace(fit, count_min=count, count_max=count, is_unchecked=count > 0)
 
     def _within_cluster(self, fit: Fit, need: Need, request: GpuRequest) -> Fit:
-        """Lower the number of GPUs to what the quota allows, or to 0 if no node meets a hint."""
+        """Lower the number of GPUs to what the quota allows, or further if no node meets a hint."""
         ask, attempts = self._ask(need, fit.count_max), self._attempts
         name = f"requests.{ask.gpu_resource}"
         count = int(min(fit.count_max, attempts.cluster.limits.get(name, fit.count_max)))
@@ -139,9 +139,9 @@ class KubernetesBackend(Backend):
                 f"it asks for {request.describe()}, and the namespace's quota is {name}={count}. "
                 "Ask for fewer."
             )
-        elif unmet := attempts.why_unmet(request):
-            count, problem = 0, unmet if request.count_min else None
-        elif self._products(request, ask.kind) is None:
+        if unmet := attempts.unmet(request, count):
+            count, problem = unmet.most, unmet.reason if request.count_min else None
+        elif not problem and self._products(request, ask.kind) is None:
             problem = (
                 f"the model {request.model!r} can be matched only if you may list the nodes. Give "
                 "its whole name, as in NVIDIA-A100-SXM4-40GB, or a menu whose NodeSelector has "

@@ -80,6 +80,8 @@ class Kubernetes:
             self.api.create("secrets", {"metadata": metadata, "data": data, "immutable": True})
         except RefusedError as error:
             self.api.delete("jobs", name)
+            if error.code == 409 or quota.can_pass(str(error)):
+                raise LimitError(str(error)) from error
             raise CwlCudaError(f"it needs a Secret for its credentials: {error}") from error
 
     def poll(self, cluster: str | None, seconds: float) -> list[Job]:

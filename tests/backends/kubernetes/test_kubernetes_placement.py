@@ -122,6 +122,20 @@ def test_a_hint_that_no_node_meets_runs_without_a_gpu(k8s, cli):
     assert result.err.count("with 1 GPU") == 1  # the second step does not wait again
 
 
+def test_a_hint_for_more_gpus_than_a_node_has_gets_fewer(k8s, cli):
+    path = document(counting(hints=gpus(3, cudaComputeCapability="9.0")))
+    result = cli(*k8s.bare, "--gpu-wait", "2", path)
+    assert result.printed.split()[1:] == ["2", "2"] and "no node gave it 3 GPUs" in result.err
+
+
+def test_a_quota_on_secrets_is_waited_for(k8s, cli):
+    k8s.make(quota(hard={"count/secrets": "1"}))
+    until(lambda: all(each.get("status") for each in k8s.items("resourcequotas")))
+    path = document(workflow(x=step(tool("echo $1 $TOKEN"), range(3))))
+    result = cli(*k8s.bare, "--parallel", "--for-step", "*:env=TOKEN=a", path)
+    assert result.json["x"] == [f"{n} a\n" for n in range(3)]
+
+
 def test_gpu_wait_ends_a_wait_for_a_node_but_not_for_the_runs_own_steps(k8s, cli):
     argv = (*k8s.bare, "--parallel", "--gpu-wait", "2")
     result = cli(*argv, document(tool(SEEN, gpus(cudaVersionMin="14.0"))))
