@@ -34,6 +34,7 @@ from cwl_cuda.base.log import Once, duration, logger, plural
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import GpuRequest, Need
 
+_SETTINGS = "settings"  # a file in the folder of a job: see `_settings_of`
 _POLL_SECONDS = 1.0
 _HINT_PATIENCE = 10.0  # seconds for a node that meets a hint to appear
 _UNMET_SECONDS = 60.0  # for which later steps with that hint do not wait again
@@ -175,6 +176,10 @@ class Attempts:
         if step not in self._folders:
             self._folders[step] = tempfile.mkdtemp(prefix="job-", dir=self._root)
         name, folder = job_name(step.name), self._folders[step]
+        Path(folder, _SETTINGS).write_text(self._settings_of(ask))
+        # As the step's own, a template's credentials go into the Secret too.
+        own = command.container.env if command.container else {}
+        command = command.with_env(self._template.plain_variables | dict(own))
         contents = contents_of(command, ask.need.gpu, ask.gpus, name, folder)
         proof = self._claims.proof(contents.mounts, folder)
         proving.update(proof)
@@ -199,6 +204,12 @@ class Attempts:
             logger.info("[job %s] is %s, with %s", step.name, self.jobs.label(job.seen), gpus)
         return job
 
+    def _settings_of(self, ask: Ask) -> str:
+        """Return a digest of what a user can correct between two runs, if a Job cannot start."""
+        plain = replace(ask, need=replace(ask.need, time_limit=None), excluded=(), disliked=())
+        job = build_job("", "", plain, self._template)
+        return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+
     def _with_facts(self, outcome: Outcome, job: Tracked, ask: Ask) -> Outcome:
         pod, nodes = self.cluster.pods.slot(job.key.id).pod, self.cluster.nodes
         outcome = replace(outcome, job_id=job.key.id, shared=bool(ask.kind and ask.kind.is_shared))
@@ -213,7 +224,7 @@ class Attempts:
             outcome, gpus=[nodes.record(host, each) for each in verdicts.devices_of(pod)]
         )
 
-    def adopt(self, step: Step, job: Any) -> str | None:
+    def adopt(self, step: Step, job: Any, ask: Ask) -> str | None:
         """Make a killed run's Job the step's own, or return why that is not possible."""
         if (kept := read_kept(job)) is None:
             return "its handle is damaged"
@@ -223,7 +234,7 @@ class Attempts:
         if not found or found.ending:
             return "its Job has been deleted"
         pod = self.cluster.pods.slot(found.key.id).pod
-        if reason := _objection(found.state, pod, kept.folder):
+        if reason := _objection(found.state, pod, kept.folder, self._settings_of(ask)):
             self.cluster.pods.forget(found.key.id)
             return reason
         self._names.add(found.key.id)
@@ -290,7 +301,7 @@ def _optional_request(step: Step) -> GpuRequest | None:
     return request if is_optional and step.gpu_count and step.attempt == 1 else None
 
 
-def _objection(state: str, pod: Any, folder: str) -> str | None:
+def _objection(state: str, pod: Any, folder: str, settings: str) -> str | None:
     """Return why a killed run's Job cannot be adopted."""
     if state == RESTARTED:
         return "it has been pre-empted, and a second pod may have found the files of the first"
@@ -301,4 +312,9 @@ def _objection(state: str, pod: Any, folder: str) -> str | None:
         return outcome.failure if outcome.cause == CLUSTER else None
     if pod and EXCLUDES in pod["metadata"]["annotations"] and not pod["spec"].get("nodeName"):
         return "it waits for another node than one that had failed"
-    return None if os.path.isdir(folder) else "its folder is gone"
+    try:
+        is_same = Path(folder, _SETTINGS).read_text() == settings
+    except OSError:
+        return "its folder is gone"
+    has_begun = pod and verdicts.has_begun(pod)
+    return None if is_same or has_begun else "it has not begun, and its settings have changed"

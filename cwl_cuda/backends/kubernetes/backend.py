@@ -179,7 +179,7 @@ class KubernetesBackend(Backend):
 
     def adopt(self, step: Step, job: Any) -> str | None:
         """Take over a Job that waits or runs, or whose pod still has its verdict."""
-        return self._attempts.adopt(step, job)
+        return self._attempts.adopt(step, job, self._ask(step.need, step.fit.count_max))
 
     def discard(self, jobs: Sequence[Any]) -> list[str]:
         """Delete the Jobs of a killed run."""

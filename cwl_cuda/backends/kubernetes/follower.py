@@ -22,6 +22,8 @@ _SLOW_CREATION, _SLOW_START = 1.0, 5.0  # seconds after which events are read fo
 _WORTH_SAYING = 3.0  # seconds of waiting. A busy node is often free again at once.
 _END_PATIENCE = 15.0  # seconds for a deleted pod to end, after its grace period
 _LOG_PATIENCE, _BRIEF_LOG_PATIENCE = 60.0, 2.0  # seconds for the end of a log to come
+_SLOW_SCHEDULER = 10.0
+_GAP = "a part of its log was lost while the API server was away"
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Follower:
         is_placed = bool(pod and pod["spec"].get("nodeName"))
         if self._is_unwanted or (self.backend.draining and not is_placed):
             return self._as_stopped(self._end())
-        if pod and verdicts.state_of(pod).keys() & {"running", "terminated"}:
+        if pod and verdicts.has_begun(pod):
             return self._while_running(pod)
         if not pod and self._has_lost_its_pod():
             return Outcome(failure="its Job or its pod was deleted", cause=CLUSTER)
@@ -146,6 +148,9 @@ class Follower:
             cluster.wants_warnings |= self._elapsed("no pod") > _SLOW_CREATION
             warning = cluster.warnings.get(self.job.key.id)
             return verdicts.obstacle_of_job(warning, is_suspended=self.job.seen.state == SUSPENDED)
+        if verdicts.is_unseen(pod) and self._elapsed("unseen") > _SLOW_SCHEDULER:
+            name = pod["spec"].get("schedulerName")
+            return Obstacle("scheduler", f"the scheduler {name} has not looked at its pod")
         if not verdicts.is_being_set_up(pod):
             return verdicts.obstacle_of_pod(pod, None)
         cluster.wants_warnings |= self._elapsed("placed") > _SLOW_START

@@ -97,6 +97,12 @@ class Template:
         parts |= {key: self._spec.get(key) for key in ("volumes", "initContainers", "hostAliases")}
         return [json.dumps({key: part}, sort_keys=True) for key, part in parts.items() if part]
 
+    @property
+    def plain_variables(self) -> dict[str, str]:
+        """The variables whose values Kubernetes would take as they are."""
+        given = {each.get("name"): each.get("value") for each in self._container.get("env", ())}
+        return {n: v for n, v in given.items() if n and v and not re.search(r"\$[$(]", v)}
+
     def applied_to(self, spec: dict[str, Any], terms: list[Any]) -> dict[str, Any]:
         """Return a pod's spec with the template's. A node must meet `terms`, and the template's."""
         spec = self._with_own_volumes(spec)

@@ -21,6 +21,7 @@ _NO_SUCH_IMAGE = re.compile(r"not found|manifest unknown|denied|unauthorized|no 
 _PULL_MAY_PASS = re.compile(r"QPS exceeded|too ?many ?requests|EOF|reset by peer|\b50\d\b", re.I)
 _NODE_MAY_COME_FREE = re.compile(r"Insufficient|Too many|were unschedulable|node\.kubernetes\.io/")
 _KILLED = 137
+_UNKNOWN = ("ContainerStatusUnknown", "Unknown")  # reasons for the end of a container
 
 
 class Obstacle(NamedTuple):
@@ -87,6 +88,11 @@ def state_of(pod: Object) -> Object:
     return next((each.get("state", {}) for each in statuses if each["name"] == CONTAINER), {})
 
 
+def has_begun(pod: Object) -> bool:
+    """Tell whether the step's container runs, or has run."""
+    return bool(state_of(pod).keys() & {"running", "terminated"})
+
+
 def has_ended(pod: Object) -> bool:
     """Tell whether the pod's status is final.
 
@@ -96,6 +102,11 @@ def has_ended(pod: Object) -> bool:
     has_sidecar = len(pod["spec"]["containers"]) > 1
     is_over = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
     return is_over or (has_sidecar and "terminated" in state_of(pod))
+
+
+def is_unseen(pod: Object) -> bool:
+    """Tell whether no scheduler has said anything about the pod."""
+    return "nodeName" not in pod["spec"] and not _condition(pod, "PodScheduled")
 
 
 def is_being_set_up(pod: Object) -> bool:
@@ -138,6 +149,11 @@ def judge(pod: Object, time_limit: int | None, step: str) -> Outcome:
         return Outcome(failure=over_time(time_limit), cause=TIME_LIMIT, **facts)
     if lost := _why_lost(pod):  # its exit code means nothing: a tool may exit 0 on SIGTERM
         return Outcome(failure=lost, cause=CLUSTER, **facts)
+    if not ended and (failure := _failed_init_container(pod)):
+        return Outcome(failure=failure, **facts)
+    if not ended or ended.get("reason") in _UNKNOWN:
+        failure = "its pod ended with no result, as when its node restarts"
+        return Outcome(failure=failure, cause=CLUSTER, **facts)
     if ended.get("reason") == "OOMKilled":  # the code is 0 if only a child was killed
         failure = "Kubernetes killed it, or one of its processes, for lack of RAM (OOMKilled)"
         return Outcome(exit_code=code, failure=failure, cause=HOST_MEMORY, **facts)
@@ -156,15 +172,20 @@ def over_time(limit: int) -> str:
 
 def _why_lost(pod: Object) -> str | None:
     status, disruption = pod.get("status", {}), _condition(pod, "DisruptionTarget")
-    ended = state_of(pod).get("terminated", {})
     if disruption.get("status") == "True":
         return f"its pod was evicted ({disruption.get('reason')}: {disruption.get('message')})"
     if status.get("reason"):  # the kubelet has refused or ended the whole pod
         return f"its node ended its pod ({status['reason']}: {status.get('message')})"
     if is_being_removed(pod) or not has_ended(pod):
         return "its pod was deleted"
-    if not ended or ended.get("reason") in ("ContainerStatusUnknown", "Unknown"):
-        return "its pod ended with no result, as when its node restarts or an init container fails"
+    return None
+
+
+def _failed_init_container(pod: Object) -> str | None:
+    for each in pod["status"].get("initContainerStatuses", ()):
+        ended = each.get("state", {}).get("terminated", {})
+        if ended.get("exitCode") and ended.get("reason") not in _UNKNOWN:
+            return f"its init container {each['name']} exited with {ended['exitCode']}."
     return None
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from cwl_cuda.backends.base import Backend
-from cwl_cuda.base.causes import PHRASES
+from cwl_cuda.base.causes import OTHER, PHRASES
 from cwl_cuda.base.log import logger, plural, printable
 from cwl_cuda.report.advice import advise
 from cwl_cuda.report.best_change import best_change
@@ -97,7 +97,9 @@ class Reporter:
         if evidence := attempt.evidence:
             name = name_of(f"[job {attempt.task.name}]", self._describer.inputs(attempt.task))
             where = f"; its output is in {evidence.log}" if evidence.log else ""
-            logger.info("%s", printable(f"{name} {PHRASES[evidence.cause]}{where}"))
+            is_explained = evidence.cause == OTHER and attempt.outcome and attempt.outcome.failure
+            phrase = "failed" if is_explained else PHRASES[evidence.cause]
+            logger.info("%s", printable(f"{name} {phrase}{where}"))
 
     def task_ended(self, task: Task, status: str, outputs: Any) -> None:
         """Record a step that has ended, or will never start."""

@@ -105,6 +105,9 @@ def test_an_images_entry_point_runs_or_is_asked_for(k8s, cli):
 
 def test_a_pod_is_guaranteed_and_holds_no_secret_and_no_token(k8s, spawn):
     journal, secret = Journal(), "pass $(word) $$"
+    options, template = k8s.options, json.loads(Path("own.json").read_text())
+    template["spec"]["containers"][0]["env"] = [{"name": "API_KEY", "value": "hf_hidden too"}]
+    write("own.json", template)
     needs = gpus() | {
         "ResourceRequirement": {"coresMin": 0.5, "ramMin": 3000},
         "EnvVarRequirement": {"envDef": {"BOTH": "is $(inputs.n)"}},
@@ -117,10 +120,10 @@ def test_a_pod_is_guaranteed_and_holds_no_secret_and_no_token(k8s, spawn):
     process = tool(script, needs, {"cwltool:Secrets": {"secrets": ["n"]}})
     process["inputs"] = {"n": {"type": "string", "inputBinding": {}}}
     argv = ("--for-step", "*:env=HF_TOKEN=hf_hidden", "--debug", document(process))
-    run = spawn(*k8s.options, *argv, write("job.json", {"n": secret}))
+    run = spawn(*options, *argv, write("job.json", {"n": secret}))
     until(lambda: journal.started)
     (pod,), shown = k8s.items("pods"), json.dumps(k8s.items("jobs,pods,events"))
-    assert sorted(k8s.secrets()) == ["hf_hidden", f"is {secret}", secret]
+    assert sorted(k8s.secrets()) == ["hf_hidden", "hf_hidden too", f"is {secret}", secret]
     write("go", "")
     result = run.result()
     assert result.printed == f"{secret}|is {secret}|hf_hidden|1"

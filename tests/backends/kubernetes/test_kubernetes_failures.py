@@ -243,6 +243,47 @@ def test_a_job_that_cannot_be_trusted_or_is_not_needed_is_replaced(k8s, spawn, m
     assert result.printed == "half\nrest" and "adopts" not in result.err and result.warnings == 1
 
 
+def test_a_job_that_cannot_begin_is_replaced_once_its_template_is_corrected(k8s, spawn):
+    argv = (*k8s.bare, *CACHE, document(tool("echo fine")))
+    run = spawn("--k8s-template", write("typo.yml", "spec: {schedulerName: typo}"), *argv)
+    run.await_log("waits: the scheduler typo has not looked at its pod")
+    kill(run)
+    result = spawn(*argv).result(60)
+    assert result.printed == "fine" and "its settings have changed" in result.err
+
+
+def test_a_failed_init_container_is_named(k8s, cli):
+    first = {"name": "fetch", "image": k8s.image[1], "args": ["sh", "-c", "exit 3"]}
+    template = write("init.json", {"spec": {"initContainers": [first]}})
+    result = cli(*k8s.bare, "--k8s-template", template, document(tool()))
+    assert "init container fetch exited with 3" in result.err
+    assert history(reported()["main.cwl"]) == ["other"]
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_skipped_input_is_not_missed_when_the_kubelet_begins_a_new_log(k8s, spawn, is_cut):
+    """With no cut, the stream is behind at the end. With one, the line is in the old file."""
+    skip = "echo WARNING: ran out of memory, skipping batch >&2"
+    burst = f"yes {'x' * 200} | head -n 200000 >&2"
+    steps = [await_file("go"), *[skip] * is_cut, burst, await_file("end"), *[skip] * (not is_cut)]
+    process = tool(f"echo begun >&2; {'; '.join(steps)}; echo last >&2", gpus())
+    run = spawn(*k8s.options, "--retries", "0", document(process))
+    run.await_log("\nbegun\n")
+    logs = Path(f"/proc/{k8s.kubelet(k8s.items('pods')[0]['spec']['nodeName']).pid}/root/var/log")
+    if is_cut:
+        k8s.lab.script("kubernetes", "away")
+    run.send_signal(signal.SIGSTOP)
+    write("go", "")
+    until(lambda: [*logs.glob("pods/*/step/0.log.*")])
+    write("end", "")
+    until(lambda: any(b"F last" in log.read_bytes() for log in logs.glob("pods/*/step/0.log")))
+    k8s.lab.script("kubernetes", "back")
+    until(lambda: phases(k8s) == ["Succeeded"])
+    run.send_signal(signal.SIGCONT)
+    assert run.result().code == 1 and run.result().err.count("\nlast\n") == 1
+    assert history(reported()["main.cwl"]) == ["cluster" if is_cut else "gpu-memory"]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_leaves_nothing_and_keeps_only_whole_results(k8s, spawn, number):
     journal = Journal()
