@@ -95,8 +95,8 @@ class Api:
                 yield from map(json.loads, lines)
 
     def log(self, pod: str, container: str, *, follow: bool) -> Iterator[bytes]:
-        """Yield a container's output from its start."""
-        params = {"container": container, "follow": follow}
+        """Yield a container's newest log file. Each line begins with its time and a space."""
+        params = {"container": container, "follow": follow, "timestamps": True}
         timeout = httpx2.Timeout(_TIMEOUT, read=None if follow else _TIMEOUT)
         path = self._path("pods", f"{pod}/log")
         with self._request("GET", path, params=params, timeout=timeout) as response:

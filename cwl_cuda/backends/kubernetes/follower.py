@@ -59,7 +59,7 @@ class Follower:
                 self._slot.changed.wait(_LOOK)
                 self._slot.changed.clear()
             if isinstance(result, Outcome) and not result.stopped:
-                self._finish_log(result)
+                return self._finish_log(result)
             return result
         finally:
             if self._log:
@@ -181,18 +181,24 @@ class Follower:
             self._log = LogCopier(self.cluster.api, pod["metadata"]["name"], sink, is_over=is_over)
         return self._log
 
-    def _finish_log(self, outcome: Outcome) -> None:
+    def _finish_log(self, outcome: Outcome) -> Outcome:
         """Wait for the end of the log, which may say why the step failed, or what it left out."""
         if not (outcome.started and self._slot.pod):
-            return
+            return outcome
         log = self._copy_log(self._slot.pod, is_over=True)
         log.over.set()
         while not (is_done := log.wait(_LOOK)):
-            is_brief = outcome.cause == CLUSTER or self.backend.stop.is_set()
-            if not (is_brief or self.cluster.pods.is_live):
+            if outcome.cause == CLUSTER or self.backend.stop.is_set():
+                if self._elapsed("brief log") > _BRIEF_LOG_PATIENCE:
+                    break
+            elif not self.cluster.pods.is_live:
                 self._since.pop("log", None)  # an outage does not count
-            elif self._elapsed("log") > (_BRIEF_LOG_PATIENCE if is_brief else _LOG_PATIENCE):
+            elif min(self._elapsed("log"), time.monotonic() - log.heard_at) > _LOG_PATIENCE:
                 break
-        if outcome.cause != CLUSTER and (log.trouble or not is_done):
-            reason = printable(log.trouble or "it did not end")
+        if log.has_gap and self.step.gpu_count and outcome.exit_code == 0 and not outcome.failure:
+            failure = f"{_GAP}, and may have said that it skipped an input for lack of GPU memory"
+            return replace(outcome, failure=failure, cause=CLUSTER)
+        if outcome.cause != CLUSTER and (log.trouble or log.has_gap or not is_done):
+            reason = printable(log.trouble or (_GAP if log.has_gap else "it did not end"))
             logger.warning("[job %s] its log may be incomplete: %s", self.step.name, reason)
+        return outcome

@@ -62,7 +62,8 @@ class PodWatch:
                 version = self._follow(version or self._list())
                 pause = 0.25
             except CwlCudaError as error:
-                logger.debug("The watch of pods was cut: %s", error)
+                if pause == _LONGEST_PAUSE / 2 and not self._closed:  # once, if it lasts
+                    logger.info("Kubernetes does not answer (%s). Running steps go on.", error)
                 version, self.is_live = None, False
                 pause = min(2 * pause, _LONGEST_PAUSE)
             time.sleep(pause)

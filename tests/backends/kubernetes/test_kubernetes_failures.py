@@ -179,7 +179,7 @@ def test_the_run_finishes_after_the_api_is_cut_for_30_seconds(k8s, spawn):
     k8s.lab.script("kubernetes", "back")
     result = run.result()
     assert result.json == {"limited": "0\n", "x": [f"{n}\n" for n in range(1, 6)], "y": "y\n"}
-    assert sorted(journal.started) == list("012345")
+    assert sorted(journal.started) == list("012345") and "Running steps go on" in result.err
     assert [result.err.count(f"\n{w} {n}\n") for w in ("begun", "ended") for n in range(6)] == [
         1
     ] * 12

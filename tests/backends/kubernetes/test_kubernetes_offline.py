@@ -254,11 +254,16 @@ def test_doctor_starts_no_image_on_this_host(cli):
 
 
 @pytest.mark.parametrize(
-    ("second", "right"), [([b"o", b"ne two three"], b"one two three"), ([b"new"], b"one twonew")]
+    ("second", "right", "has_gap"),
+    [
+        ([b"1", b" one\n2 two\n2 th", b"ree\n3 four\n"], b"one\ntwo\nthree\nfour\n", False),
+        ([b"2 two\n2 three\n1 late\n"], b"one\ntwo\nthree\nlate\n", False),
+        ([b"4 new\n4 \n"], b"one\ntwo\nthnew\n\n", True),
+    ],
 )
-def test_a_log_that_is_cut_goes_on_without_a_gap_or_a_repeat(second, right):
+def test_a_log_that_is_cut_goes_on_with_no_repeat_and_a_gap_is_noticed(second, right, has_gap):
     class Server:
-        answers = iter([[b"one", b" two", None], second])
+        answers = iter([[b"1 one\n2", b" two\n2 th", None], second])
 
         def log(self, *_, follow):
             for chunk in next(self.answers):
@@ -267,5 +272,5 @@ def test_a_log_that_is_cut_goes_on_without_a_gap_or_a_repeat(second, right):
                 yield chunk
 
     copied = bytearray()
-    assert LogCopier(Server(), "pod", copied.extend, is_over=True).wait(60)
-    assert copied == right
+    log = LogCopier(Server(), "pod", copied.extend, is_over=True)
+    assert log.wait(60) and (copied, log.has_gap) == (right, has_gap)
