@@ -128,7 +128,7 @@ class Preview:
 
     needs: Mapping[str, Need]  # by the tools' names in `plan`
     paths: Collection[str] = ()  # the real paths of its input files and folders
-    folders: Sequence[str] = ()  # those that `Backend.open` will get
+    folders: Sequence[str] = ()  # those that steps write to
     has_secrets: bool = False
 
 

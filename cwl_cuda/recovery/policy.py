@@ -165,5 +165,8 @@ def _more_gpu_memory(failure: Failure, fits: Callable[[Need], bool]) -> Plan:
         if count > failure.gpu_count and fits(replace(need, gpu=more)):
             return Plan(f"with at least {count} GPUs", replace(need, gpu=more), is_free=True)
     if had is None or failure.largest_mib is None:
-        return Plan(f"No card is enough, of those whose size is known. {less}")
+        return Plan(
+            "No card is enough, of those whose size is known. If there is a larger one, ask for it "
+            "with --for-step 'GLOB:vram=SIZE' or list it in a menu. Or give it a smaller input."
+        )
     return Plan(f"No card is enough: it had {had} MiB to itself, and no larger one fits it. {less}")

@@ -24,8 +24,8 @@ def check_workflow(workflow: Preview, settings: Settings, claims: Claims) -> Non
     claims.check()
     claims.require_inside(
         workflow.folders,
-        "Steps work there. Put --tmpdir-prefix, and any --tmp-outdir-prefix, --cachedir or "
-        "--tool-cache, inside a claim. With --samples, the cache is in --outdir.",
+        "Steps work there. Put --tmpdir-prefix, and any --tmp-outdir-prefix, --cachedir, "
+        "--tool-cache or --log-dir, inside a claim. With --samples, the cache is in --outdir.",
     )
     claims.require_inside(
         filter(os.path.exists, workflow.paths),

@@ -159,7 +159,7 @@ def preview(
             for name, port in tool.input_ports.items():
                 paths |= paths_in(port.get("default") if given.get(name) is None else given[name])
             paths |= paths_in(tool.get_requirement("InitialWorkDirRequirement")[0])
-    store = context.secret_store
+    store, folders = context.secret_store, [*folders, *filter(None, [context.log_dir])]
     return Preview(
         needs=by_name, paths=paths, folders=folders, has_secrets=bool(store and store.secrets)
     )

@@ -197,6 +197,7 @@ def test_claims_add_up_from_every_source(monkeypatch, tmp_path):
         (("--cachedir", "elsewhere"), "outside every --k8s-claim"),
         (("--tmpdir-prefix", "elsewhere/"), "--tmpdir-prefix"),
         (("--tool-cache", "elsewhere"), "elsewhere, which is outside every --k8s-claim"),
+        (("--log-dir", "elsewhere"), "elsewhere, which is outside every --k8s-claim"),
         (("--engine-args", "--ipc=host"), "--k8s-template"),
         (("--for-step", "*:engine-args=--ipc=host"), "--k8s-template"),
         (("--simulate", "dgx-a100"), "--simulate cannot"),
