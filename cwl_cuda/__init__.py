@@ -20,8 +20,10 @@ from typing import TYPE_CHECKING, Any
 from cwl_cuda.uncompiled import prefer_source
 
 if TYPE_CHECKING:
-    from cwl_cuda.backends.base import Backend, Finding, Fit, Outcome, Step
+    from cwl_cuda.backends.base import Backend
+    from cwl_cuda.backends.findings import Finding
     from cwl_cuda.backends.local.backend import LocalBackend
+    from cwl_cuda.backends.step import Fit, Outcome, Step
     from cwl_cuda.base.errors import CwlCudaError
     from cwl_cuda.base.options import Option
     from cwl_cuda.base.settings import Settings
@@ -61,7 +63,9 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "backends.base": ("Backend", "Finding", "Fit", "Outcome", "Step"),
+    "backends.base": ("Backend",),
+    "backends.findings": ("Finding",),
+    "backends.step": ("Fit", "Outcome", "Step"),
     "backends.local.backend": ("LocalBackend",),
     "base.errors": ("CwlCudaError",),
     "base.options": ("Option",),

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar
 
-from cwl_cuda.backends.base import Backend, Outcome, Step
+from cwl_cuda.backends.base import Backend
 from cwl_cuda.backends.single import granted
+from cwl_cuda.backends.step import Outcome, Step
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import GpuRequest, Need

@@ -4,9 +4,10 @@ A step's `Need` is what it requests, and its `Fit` is what the back end can offe
 `assess`, `enqueue`, `ready`, `run` and `release`, in that order. A `Grant` lists the GPUs that the
 step got, and an `Outcome` says how its command ended.
 
-- `base` defines `Backend` and these types. `queue` is its default queue.
+- `base` defines `Backend`, and `step` these types. `queue` is the default queue.
+- `output` passes on what a tool prints, and `findings` are the lines of `doctor`.
 - `stop` tells all steps that the run is ending.
-- `local` runs steps on this host, and `slurm` on a cluster, with the help of `remote`.
+- `local` runs steps on this host, and `slurm` and `kubernetes` on a cluster, through `remote`.
 - `menu_fit` matches a need to an instance type.
 - `single` runs one command without a workflow.
 """

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cwl_cuda.backends.base import Fit, within_caps
+from cwl_cuda.backends.base import within_caps
+from cwl_cuda.backends.step import Fit
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.request.instances import InstanceType, choose_instance, explain_no_instance
 from cwl_cuda.request.model import Need

@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from cwl_cuda.backends.base import STOPPED, Backend, Step
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.step import STOPPED, Step
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
 from cwl_cuda.request.model import Need

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
-from cwl_cuda.backends.base import FAIL, NOTE, OK, Finding, backend_class
+from cwl_cuda.backends.base import backend_class
+from cwl_cuda.backends.findings import FAIL, NOTE, OK, Finding
 from cwl_cuda.base.arguments import attach_arguments
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import check_writable

@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from cwl_cuda.backends.base import Backend, Fit, backend_class, load_backend
+from cwl_cuda.backends.base import Backend, backend_class, load_backend
 from cwl_cuda.backends.menu_fit import fit_menu
+from cwl_cuda.backends.step import Fit
 from cwl_cuda.base.log import logging_to_stderr, plural, printable
 from cwl_cuda.base.options import spelled
 from cwl_cuda.base.settings import Settings, all_options

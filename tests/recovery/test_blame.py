@@ -20,7 +20,7 @@ from cwl_cuda import (
     Step,
     load_machine,
 )
-from cwl_cuda.backends.base import Grant
+from cwl_cuda.backends.step import Grant
 from cwl_cuda.leases.records import Record
 from cwl_cuda.recovery.blame import Blame, Sign
 from cwl_cuda.runner.tasks import suspicions

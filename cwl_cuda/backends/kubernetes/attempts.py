@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cwl_cuda.backends.base import STOPPED, Backend, Outcome, Step
+from cwl_cuda.backends.base import Backend
 from cwl_cuda.backends.kubernetes import quota, verdicts
 from cwl_cuda.backends.kubernetes.api import Api, RefusedError
 from cwl_cuda.backends.kubernetes.cluster import FINISHED, RESTARTED, Kubernetes
@@ -26,6 +26,7 @@ from cwl_cuda.backends.kubernetes.verdicts import BUSY, NO_NODE, QUOTA, Obstacle
 from cwl_cuda.backends.kubernetes.volumes import Claims
 from cwl_cuda.backends.remote.jobs import RECENT, RunJobs, read_kept
 from cwl_cuda.backends.remote.tracker import Tracked
+from cwl_cuda.backends.step import STOPPED, Outcome, Step
 from cwl_cuda.base.background import in_background
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError

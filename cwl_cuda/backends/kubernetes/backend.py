@@ -8,21 +8,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from cwl_cuda.backends.base import (
-    Backend,
-    Finding,
-    Fit,
-    Outcome,
-    Preview,
-    Step,
-    use_once,
-    within_caps,
-)
+from cwl_cuda.backends.base import Backend, Preview, within_caps
+from cwl_cuda.backends.findings import Finding
 from cwl_cuda.backends.kubernetes import review
 from cwl_cuda.backends.kubernetes.manifest import Ask, build_job, job_name
 from cwl_cuda.backends.kubernetes.template import Template
 from cwl_cuda.backends.kubernetes.volumes import Claims
 from cwl_cuda.backends.menu_fit import fit_menu
+from cwl_cuda.backends.step import Fit, Outcome, Step, use_once
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.settings import Settings

@@ -12,7 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cwl_cuda.backends.base import FAIL, NOTE, OK, WARN, Backend, Finding
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.findings import FAIL, NOTE, OK, WARN, Finding
 from cwl_cuda.backends.kubernetes import quota, rights, verdicts
 from cwl_cuda.backends.kubernetes.api import Api
 from cwl_cuda.backends.kubernetes.manifest import JOB_LABEL, Ask, build_job, job_name

@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cwl_cuda.backends.base import STOPPED, Backend, Outcome, Step, pass_on_output
+from cwl_cuda.backends.base import Backend
 from cwl_cuda.backends.kubernetes import verdicts
 from cwl_cuda.backends.kubernetes.api import Object
 from cwl_cuda.backends.kubernetes.cluster import FINISHED, SUSPENDED, Kubernetes
 from cwl_cuda.backends.kubernetes.logs import LogCopier
 from cwl_cuda.backends.kubernetes.verdicts import Obstacle
+from cwl_cuda.backends.output import pass_on_output
 from cwl_cuda.backends.remote.cluster import AwayError
 from cwl_cuda.backends.remote.tracker import Tracked
+from cwl_cuda.backends.step import STOPPED, Outcome, Step
 from cwl_cuda.base.causes import CLUSTER, TIME_LIMIT
 from cwl_cuda.base.log import Once, logger, printable
 

@@ -5,12 +5,12 @@ import re
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from cwl_cuda.backends.base import Outcome
 from cwl_cuda.backends.kubernetes import quota
 from cwl_cuda.backends.kubernetes.api import Object
 from cwl_cuda.backends.kubernetes.container import WRAPPER
 from cwl_cuda.backends.kubernetes.manifest import CONTAINER
 from cwl_cuda.backends.kubernetes.volumes import PROOF
+from cwl_cuda.backends.step import Outcome
 from cwl_cuda.base.causes import CLUSTER, HOST_MEMORY, TIME_LIMIT
 from cwl_cuda.base.values import MIB
 

@@ -13,10 +13,11 @@ from dataclasses import replace
 
 import psutil
 
-from cwl_cuda.backends.base import Fit, Step, within_caps
+from cwl_cuda.backends.base import within_caps
 from cwl_cuda.backends.local.bindings import indices_of
 from cwl_cuda.backends.local.neighbours import spare_gpus_mask
 from cwl_cuda.backends.local.sharing import SIMULATED
+from cwl_cuda.backends.step import Fit, Step
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import Once, logger, plural
 from cwl_cuda.base.settings import Settings

@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from cwl_cuda.backends.base import STOPPED, Backend, Fit, Grant, Outcome, Step, use_once
+from cwl_cuda.backends.base import Backend
 from cwl_cuda.backends.local.admission import Admission
 from cwl_cuda.backends.local.bindings import Binder, describe_binding, indices_of, record_of
 from cwl_cuda.backends.local.lease_history import LeaseHistory
@@ -20,6 +20,7 @@ from cwl_cuda.backends.local.neighbours import Ports
 from cwl_cuda.backends.local.process import StepProcess
 from cwl_cuda.backends.local.sharing import AutoSharing
 from cwl_cuda.backends.local.watchdog import Watchdog
+from cwl_cuda.backends.step import STOPPED, Fit, Grant, Outcome, Step, use_once
 from cwl_cuda.base.causes import GPU_FAULT
 from cwl_cuda.base.cpulist import format_cpus
 from cwl_cuda.base.descriptors import room_for_steps

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from cwl_cuda.backends.base import Grant, Outcome, Step
+from cwl_cuda.backends.step import Grant, Outcome, Step
 from cwl_cuda.base.log import printable
 from cwl_cuda.usage.history import History
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from cwl_cuda.backends.base import Step
+from cwl_cuda.backends.step import Step
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.base.site import USER_CAP
 from cwl_cuda.report.limits import CAP, CORES, RAM, Limit

@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Any
 
-from cwl_cuda.backends.base import STOPPED, Outcome, Step, log_descriptor
 from cwl_cuda.backends.local import late_writers
 from cwl_cuda.backends.local.container import Container
 from cwl_cuda.backends.local.relay import Relay
 from cwl_cuda.backends.local.watchdog import Watchdog
+from cwl_cuda.backends.output import log_descriptor
+from cwl_cuda.backends.step import STOPPED, Outcome, Step
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.background import in_background
 from cwl_cuda.base.causes import HOST_MEMORY, STALLED, TIME_LIMIT

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict, deque
 from dataclasses import replace
 
-from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.backends.step import Outcome, Step
 from cwl_cuda.base.causes import GPU_MEMORY
 from cwl_cuda.base.log import Once, printable
 from cwl_cuda.report.record import SharingRecord

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
-from cwl_cuda.backends.base import Step
+from cwl_cuda.backends.step import Step
 from cwl_cuda.base.log import Once, duration, logger
 from cwl_cuda.leases.handle import Handle
 from cwl_cuda.usage.sampler import Meter

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cwl_cuda.backends.base import STOPPED, Outcome, Step
 from cwl_cuda.backends.remote import stepfile
 from cwl_cuda.backends.remote.cluster import GONE, Cluster, Job, JobId
 from cwl_cuda.backends.remote.handover import (
@@ -21,6 +20,7 @@ from cwl_cuda.backends.remote.handover import (
 )
 from cwl_cuda.backends.remote.jobs import RECENT, RunJobs, read_kept
 from cwl_cuda.backends.remote.tracker import Tracked, forgotten
+from cwl_cuda.backends.step import STOPPED, Outcome, Step
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.settings import Settings

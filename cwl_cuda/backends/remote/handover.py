@@ -12,8 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cwl_cuda.backends.base import Backend, Grant, Outcome, Step, pass_on_output, use_once
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.output import pass_on_output
 from cwl_cuda.backends.remote import spool, stepfile
+from cwl_cuda.backends.step import Grant, Outcome, Step, use_once
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.launch.command import Command

@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from cwl_cuda.backends.base import Step
 from cwl_cuda.backends.remote.cluster import Cluster, Job, Options, Script, Ticket
 from cwl_cuda.backends.remote.leftovers import RunFile, cancel_unadoptable
 from cwl_cuda.backends.remote.submitter import Request, Submitter
 from cwl_cuda.backends.remote.tracker import Tracked, Tracker
+from cwl_cuda.backends.step import Step
 from cwl_cuda.backends.stop import Stop
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree

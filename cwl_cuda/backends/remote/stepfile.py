@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cwl_cuda.backends.base import Grant, Outcome
+from cwl_cuda.backends.step import Grant, Outcome
 from cwl_cuda.base.files import check_version, write_atomically
 from cwl_cuda.launch.command import Command
 from cwl_cuda.request.model import Need

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from cwl_cuda.backends.base import Finding, Fit, Outcome, Step, within_caps
+from cwl_cuda.backends.base import within_caps
+from cwl_cuda.backends.findings import Finding
 from cwl_cuda.backends.menu_fit import fit_menu
 from cwl_cuda.backends.remote.batch import BatchBackend
 from cwl_cuda.backends.remote.cluster import AwayError
@@ -18,6 +19,7 @@ from cwl_cuda.backends.slurm.cluster import Slurm
 from cwl_cuda.backends.slurm.jobspec import Options
 from cwl_cuda.backends.slurm.partitions import Partitions
 from cwl_cuda.backends.slurm.prologue import find_prologue, prologue_failure
+from cwl_cuda.backends.step import Fit, Outcome, Step
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger, plural
 from cwl_cuda.base.settings import Settings

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from cwl_cuda.backends.base import FAIL, OK, WARN, Finding, Fit
+from cwl_cuda.backends.findings import FAIL, OK, WARN, Finding
 from cwl_cuda.backends.menu_fit import fit_menu
 from cwl_cuda.backends.remote.cluster import LimitError
 from cwl_cuda.backends.slurm import client, jobspec
 from cwl_cuda.backends.slurm.cluster import Slurm
+from cwl_cuda.backends.step import Fit
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger
 from cwl_cuda.base.settings import Settings

@@ -11,11 +11,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from cwl_cuda.backends.base import Grant, Outcome
 from cwl_cuda.backends.local.backend import LocalBackend
 from cwl_cuda.backends.remote import stepfile
 from cwl_cuda.backends.remote.spool import SpoolWriter
 from cwl_cuda.backends.single import granted
+from cwl_cuda.backends.step import Grant, Outcome
 from cwl_cuda.backends.stop import on_signals
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.log import logger

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from cwl_cuda.backends.base import Outcome
 from cwl_cuda.backends.remote import spool, stepfile
+from cwl_cuda.backends.step import Outcome
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import read_text
 from cwl_cuda.base.log import printable

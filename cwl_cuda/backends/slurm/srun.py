@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 from math import ceil, inf
 from pathlib import Path
 
-from cwl_cuda.backends.base import FAIL, OK, STOPPED, Finding, Fit, Outcome, Step, within_caps
+from cwl_cuda.backends.base import within_caps
+from cwl_cuda.backends.findings import FAIL, OK, Finding
 from cwl_cuda.backends.remote import stepfile
 from cwl_cuda.backends.remote.handover import Relay, RemoteBackend, unreported_outcome
 from cwl_cuda.backends.slurm import client, jobspec
 from cwl_cuda.backends.slurm.prologue import find_prologue, prologue_failure
+from cwl_cuda.backends.step import STOPPED, Fit, Outcome, Step
 from cwl_cuda.base.causes import CLUSTER, HOST_MEMORY
 from cwl_cuda.base.cpulist import parse_cpus
 from cwl_cuda.base.errors import CwlCudaError

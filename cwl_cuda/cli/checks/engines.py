@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 
-from cwl_cuda.backends.base import NOTE, OK, WARN, Finding
+from cwl_cuda.backends.findings import NOTE, OK, WARN, Finding
 from cwl_cuda.backends.local.engine_facts import (
     EngineFacts,
     ask,

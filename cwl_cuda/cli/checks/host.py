@@ -7,7 +7,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 
-from cwl_cuda.backends.base import FAIL, NOTE, OK, WARN, Finding
+from cwl_cuda.backends.findings import FAIL, NOTE, OK, WARN, Finding
 from cwl_cuda.backends.local.engine_facts import (
     ask,
 )

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from cwl_cuda.backends.base import FAIL, NOTE, OK, Finding, Outcome
+from cwl_cuda.backends.findings import FAIL, NOTE, OK, Finding
 from cwl_cuda.backends.local.backend import LocalBackend
 from cwl_cuda.backends.local.engine_facts import ask, engine_info
 from cwl_cuda.backends.single import granted
+from cwl_cuda.backends.step import Outcome
 from cwl_cuda.backends.stop import on_signals
 from cwl_cuda.base.arguments import split_arguments
 from cwl_cuda.base.cpulist import parse_cpus

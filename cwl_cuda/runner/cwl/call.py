@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from cwltool.context import RuntimeContext
 
-from cwl_cuda.backends.base import Step
+from cwl_cuda.backends.step import Step
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.cwl.lineage import Inputs, Lineage
 from cwl_cuda.runner.cwl.shims.context import lineage_of

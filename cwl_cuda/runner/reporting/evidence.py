@@ -2,7 +2,7 @@
 
 import logging
 
-from cwl_cuda.backends.base import Outcome
+from cwl_cuda.backends.step import Outcome
 from cwl_cuda.base.causes import OTHER
 from cwl_cuda.recovery.diagnosis import SEARCHED, Ending, diagnose, reads_mask_as_numbers
 from cwl_cuda.runner.cwl.documents.memory_retry import memory_retry_of

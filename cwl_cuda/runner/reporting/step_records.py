@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.backends.step import Outcome, Step
 from cwl_cuda.base.causes import OTHER
 from cwl_cuda.base.log import plural, without_credentials
 from cwl_cuda.report.record import AttemptRecord, GpuRecord, StepRecord

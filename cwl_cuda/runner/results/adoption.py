@@ -6,7 +6,8 @@ A job belongs to the run that holds the lock of its key, so two living runs neve
 import contextlib
 from typing import Any
 
-from cwl_cuda.backends.base import Backend, Step
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.step import Step
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import first_few, logger, plural

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cwl_cuda.backends.base import Step
+from cwl_cuda.backends.step import Step
 from cwl_cuda.base.settings import Settings
 from cwl_cuda.runner.cwl.call import ToolCall, resources_of
 from cwl_cuda.runner.cwl.objects import container_of, file_objects, is_literal, local_path

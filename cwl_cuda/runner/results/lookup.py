@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from io import FileIO
 from typing import Any, NamedTuple
 
-from cwl_cuda.backends.base import Step
+from cwl_cuda.backends.step import Step
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import logger
 from cwl_cuda.request.model import GpuRequest

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cwl_cuda.backends.base import STOPPED, Backend, Outcome
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.step import STOPPED, Outcome
 from cwl_cuda.base.causes import TEMPORARY
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.launch.command import Command

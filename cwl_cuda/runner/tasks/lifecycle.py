@@ -15,7 +15,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from cwl_cuda.backends.base import Backend, Step
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.step import Step
 from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree

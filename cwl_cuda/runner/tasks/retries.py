@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from cwl_cuda.backends.base import Backend, Outcome
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.step import Outcome
 from cwl_cuda.base.causes import GPU_FAULT, GPU_MEMORY, GPU_MODEL, OTHER, STALLED
 from cwl_cuda.recovery.diagnosis import MemoryRetry
 from cwl_cuda.recovery.policy import DEFAULT_RETRIES, Failure, Plan, Rules, plan_next

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from cwl_cuda.backends.base import Backend, Outcome, Step
+from cwl_cuda.backends.base import Backend
+from cwl_cuda.backends.step import Outcome, Step
 from cwl_cuda.base.causes import GPU_FAULT
 from cwl_cuda.base.log import Once, logger
 from cwl_cuda.recovery.blame import Blame, Sign

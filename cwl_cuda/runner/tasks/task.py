@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from logging import LogRecord
 from typing import Any, Protocol
 
-from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.backends.step import Outcome, Step
 from cwl_cuda.runner.cwl.call import ToolCall
 from cwl_cuda.runner.cwl.documents.tool import GpuTool
 from cwl_cuda.runner.results.lookup import Lookup

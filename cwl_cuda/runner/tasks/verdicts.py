@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cwl_cuda.backends.base import Outcome, Step
+from cwl_cuda.backends.step import Outcome, Step
 from cwl_cuda.base.causes import GPU_MEMORY
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.values import MIB

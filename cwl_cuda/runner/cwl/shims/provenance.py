@@ -15,7 +15,7 @@ from cwltool.context import RuntimeContext
 from cwltool.process import Process
 from cwltool.workflow import Workflow
 
-from cwl_cuda.backends.base import Outcome
+from cwl_cuda.backends.step import Outcome
 from cwl_cuda.request.dialects import NAMESPACES
 
 
