@@ -47,8 +47,8 @@ from cwl_cuda.runner.samples.cohort import Cohort
 from cwl_cuda.runner.samples.loading import SampleRun, load_samples, with_default_cache
 from cwl_cuda.runner.samples.results import SampleResults
 from cwl_cuda.runner.tasks.driver import Driver
-from cwl_cuda.runner.tasks.lifecycle import Run
 from cwl_cuda.runner.tasks.loop import MainLoop
+from cwl_cuda.runner.tasks.run import Run
 from cwl_cuda.runner.tasks.states import TaskTable
 
 _LONG_LIST = 100

@@ -5,7 +5,7 @@ running anything, and has claimed it once every step that it can reach has been 
 """
 
 from cwl_cuda.base.log import logger, plural
-from cwl_cuda.runner.tasks.lifecycle import Run
+from cwl_cuda.runner.tasks.run import Run
 from cwl_cuda.runner.tasks.states import State, TaskTable
 from cwl_cuda.runner.tasks.task import Task
 

@@ -12,63 +12,39 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
-from cwl_cuda.backends.base import Backend
 from cwl_cuda.backends.step import Step
-from cwl_cuda.base.causes import CLUSTER
 from cwl_cuda.base.errors import CwlCudaError
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.base.log import Once, logger
-from cwl_cuda.recovery.policy import Plan
-from cwl_cuda.request.model import Need
-from cwl_cuda.runner.cwl import thread_log
 from cwl_cuda.runner.cwl.call import ToolCall
-from cwl_cuda.runner.cwl.errors import has_own_exit_code, message_of
-from cwl_cuda.runner.cwl.needs import NeedEvaluator
-from cwl_cuda.runner.cwl.objects import file_objects
-from cwl_cuda.runner.cwl.outline import Outline
-from cwl_cuda.runner.cwl.overrides import count_warning, with_count_of_input
+from cwl_cuda.runner.cwl.errors import message_of
 from cwl_cuda.runner.cwl.shims.images import ImageSource
-from cwl_cuda.runner.cwl.sightings import Sightings
 from cwl_cuda.runner.cwl.survey import refusal
-from cwl_cuda.runner.results.cache import Cache, CacheError
+from cwl_cuda.runner.results.cache import CacheError
 from cwl_cuda.runner.results.checksums import StoppedError
-from cwl_cuda.runner.results.kept import Finished
 from cwl_cuda.runner.results.lookup import Lookup
 from cwl_cuda.runner.results.reuse import Hit
 from cwl_cuda.runner.results.store import BusyError
-from cwl_cuda.runner.tasks.driver import Driver
+from cwl_cuda.runner.tasks.attempt_maker import AttemptMaker
 from cwl_cuda.runner.tasks.duplicates import Duplicates
+from cwl_cuda.runner.tasks.endings import Endings
 from cwl_cuda.runner.tasks.execution import Execution
 from cwl_cuda.runner.tasks.images import Images
 from cwl_cuda.runner.tasks.link_mounts import LinkMounts
 from cwl_cuda.runner.tasks.output_tail import OutputTail
 from cwl_cuda.runner.tasks.preparation import Gate, Preparations
 from cwl_cuda.runner.tasks.retries import Decisions, Retries
+from cwl_cuda.runner.tasks.run import Run
 from cwl_cuda.runner.tasks.states import TRANSITIONS, State, TaskTable
-from cwl_cuda.runner.tasks.task import Attempt, Observer, Task
+from cwl_cuda.runner.tasks.task import Attempt, Task
 from cwl_cuda.runner.tasks.throttle import Throttle
 from cwl_cuda.runner.tasks.verdicts import searches_for
 from cwl_cuda.runner.tasks.workers import Lane, Workers
-from cwl_cuda.scheduling.order import rank_of
 
 _NO_TIME = "It would have been tried again, but the run was ending. Run it again."
 _ASK_AGAIN = 0.2  # seconds between looks at a result that another run is making
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """The parts of one run that its tasks use."""
-
-    backend: Backend
-    outline: Outline
-    driver: Driver
-    needs: NeedEvaluator
-    cache: Cache | None
-    observer: Observer
-    finished: list[Finished]  # gets each step whose outputs must not be lost
 
 
 class Lifecycle:
@@ -77,7 +53,7 @@ class Lifecycle:
     def __init__(self, run: Run, workers: Workers) -> None:
         self.tasks: TaskTable[Task] = TaskTable()
         self.searches = Lane(workers)
-        self.error: BaseException | None = None  # to raise once the finished outputs are safe
+        self.endings = Endings(run)
         self._run, self._backend, self._driver = run, run.backend, run.driver
         self._workers = workers
         self._images = Images(workers, self._after_fetch, run.backend)
@@ -85,7 +61,8 @@ class Lifecycle:
         self._by_step: dict[Step, Task] = {}  # the QUEUED tasks, as the back end knows them
         self.suspicions = self._retries.suspicions
         self._duplicates, self._throttle = Duplicates(), Throttle()
-        self._sightings, self._links = Sightings(), LinkMounts()
+        self._attempts = AttemptMaker(run, self._images, self._retries)
+        self._links = LinkMounts()
         self._preparations = Preparations(run.backend)
         self._cancelled: set[str | None] = set()  # the names of steps and samples
         self._next_wake = math.inf
@@ -112,7 +89,7 @@ class Lifecycle:
             return
         with self._handling_errors(task):
             if not task.attempts:
-                self._prepare(task)
+                self._attempts.add_first(task)
             step = task.attempts[-1].step
             if task.call.context.force_docker_pull and self._images.is_missing(task.call):
                 self._fetch(task)  # first, because the new image decides what is a hit
@@ -123,49 +100,6 @@ class Lifecycle:
                 self.searches.add(step.rank, search, functools.partial(self._after_search, task))
             else:
                 self._enqueue(task)
-
-    def _prepare(self, task: Task) -> None:
-        """Work out what a task needs, and make its first attempt."""
-        call, cache = task.call, self._run.cache
-        need = self._run.needs.with_inputs(call.tool, call.job_order, call.context)
-        need = with_count_of_input(call.tool, need, call.job_order)
-        need = self._sightings.with_lease(call.tool, need, self._backend)
-        step = self._add_attempt(task, need, task.queued)
-        if step.fit.problem and not step.fit.refused:
-            where = need.gpu.where if need.gpu else ""
-            self._once.say(f"{where}: {task.name} {step.fit.fallback()}", (where, step.fit.problem))
-        if self._once.is_first(call.tool) and (
-            warning := count_warning(call.tool, call.tool.place, need, call.job_order)
-        ):
-            logger.warning("%s", warning)
-        if cache and call.tool.allows_reuse:
-            task.lookup = Lookup(cache, call, step)
-        if task.lookup or not step.fit.refused:
-            call.image = self._images.source_of(call)
-
-    def _add_attempt(self, task: Task, need: Need, queued: float) -> Step:
-        call, fit = task.call, self._backend.assess(need)
-        rank = rank_of(
-            repeated=bool(task.attempts),
-            gpu=fit.count_max > 0,
-            depth=self._run.outline.stages.of(call).depth,
-            sample=call.turn,
-            size=call.size,
-        )
-        step = Step(
-            name=task.name,
-            need=need,
-            fit=fit,
-            tool=call.tool.place,
-            workflow=self._run.outline.name,
-            repeatable=self._retries.is_repeatable(task),
-            rank=rank,
-            log_out=call.context.default_stdout,
-            log_err=call.context.default_stderr,
-            attempt=len(task.attempts) + 1,
-        )
-        task.attempts.append(Attempt(task, step, queued))
-        return step
 
     def _after_search(self, task: Task, search: Future[Hit | None]) -> None:
         if task.state is not State.SEARCHING:  # it was cancelled
@@ -319,16 +253,14 @@ class Lifecycle:
         if task.state is not State.RUNNING:  # it was prepared, and then given up
             return
         if outcome and not outcome.stopped:
-            self._backend.learn(attempt.step, outcome, attempt.cause)
-            if outcome.unasked_gpus:
-                self._sightings.note(task.tool, outcome.unasked_gpus)
+            self._attempts.learn(attempt, outcome)
             self._driver.hurry(task.call, (outcome.ended or 0) - (outcome.started or 0))
         self._release_grant(attempt)
         if attempt.in_place and self._run.cache:
             self._run.cache.contents.forget_listings()
         if attempt.cache_error:
             attempt.held_log.clear()  # it tells of the same full disk
-            self._end_run(attempt.cache_error)
+            self.endings.stop_run(attempt.cache_error)
         with self._handling_errors(task):
             execution.result()
         if task.state is not State.RUNNING:
@@ -343,8 +275,7 @@ class Lifecycle:
             logger.info("[job %s] was stopped", task.name)
             self.stop(task)
         elif attempt.status == "success":
-            thread_log.release(attempt.held_log)
-            self._advise_tool_cache(attempt)
+            self.endings.log_success(attempt)
             decisions = self._retries.after_success(attempt)
             self._end(task, State.SUCCEEDED, attempt.outputs)
             self._follow(decisions)
@@ -359,14 +290,6 @@ class Lifecycle:
         self._release_key(task)
         task.attempts.clear()
         self.tasks.move(task, State.NEW, first=True)
-
-    def _advise_tool_cache(self, attempt: Attempt) -> None:
-        if attempt.own_cache_mib:
-            self._once.say(
-                f"[job {attempt.task.name}] put {attempt.own_cache_mib} MiB into its own ~/.cache, "
-                "which no other step sees. With --tool-cache DIR, steps share such downloads.",
-                key="tool cache",
-            )
 
     def _judge(self, attempt: Attempt) -> None:
         task = attempt.task
@@ -395,42 +318,22 @@ class Lifecycle:
     def _follow(self, decisions: Decisions) -> None:
         for task, plan in decisions:
             if plan.need and not self._backend.ending:
-                self._retry(task, plan, plan.need)
+                self._attempts.add_retry(task, plan.need, plan.message)
+                self.tasks.move(task, State.PAUSED if plan.pause else State.NEW, first=True)
+                if plan.pause:
+                    self._wake_later(task, plan.pause)
             else:
                 self._fail(task, _NO_TIME if plan.need else plan.message)
 
-    def _retry(self, task: Task, plan: Plan, need: Need) -> None:
-        failed = task.attempts[-1]
-        failed.sequel, failed.outputs, failed.held_log = plan.message, None, []
-        logger.info("[job %s] is tried again %s", task.name, plan.message)
-        if failed.folder and task.call.context.rm_tmpdir:
-            remove_tree(failed.folder)
-        step = self._add_attempt(task, need, time.time())
-        step.avoid_gpus = self._retries.gpus_to_avoid(failed)
-        lost = failed.outcome and failed.outcome.cause == CLUSTER and failed.outcome.host
-        step.avoid_hosts = failed.step.avoid_hosts.union([lost] if lost else [])
-        self.tasks.move(task, State.PAUSED if plan.pause else State.NEW, first=True)
-        if plan.pause:
-            self._wake_later(task, plan.pause)
-
     def _fail(self, task: Task, advice: str) -> None:
         attempt = task.attempts[-1]
-        attempt.sequel, outputs = advice, attempt.outputs
-        if attempt.outcome and attempt.outcome.failure:
-            logger.error("[job %s] %s", task.name, attempt.outcome.failure)
-        else:
-            thread_log.release(attempt.held_log)
-        if attempt.error:
-            self._log_error(task, attempt.error)
-        if task.call.scattered_inputs:  # half a result must not stand among the whole ones
-            if any(item.get("size", 1) for item in file_objects(outputs)):
-                self._keep(task, f"{task.name}.failed", outputs)
-            outputs = None
+        attempt.sequel = advice
+        self.endings.log_failure(attempt)
         self._duplicates.note_failure(task)
-        self._end(task, State.FAILED, outputs, attempt.status)
+        self._end(task, State.FAILED, self.endings.outputs_of_failure(attempt), attempt.status)
 
     def _fail_to_start(self, task: Task, error: BaseException) -> None:
-        self._log_error(task, error)
+        self.endings.log_error(task, error)
         task.problem = message_of(error)
         self._end(task, State.FAILED, None, "permanentFail")
 
@@ -456,7 +359,7 @@ class Lifecycle:
     def stop(self, task: Task) -> None:
         """Give up a task, because the run is ending."""
         if task.attempts and task.attempts[-1].command_succeeded:  # it is collecting its outputs
-            self._keep(task, task.name, None)
+            self.endings.keep(task, task.name, None)
         self._end(task, State.STOPPED, None, "permanentFail")
 
     def stop_all(self) -> None:
@@ -472,7 +375,7 @@ class Lifecycle:
         if task.attempts:
             self._preparations.open_gate(task.attempts[-1], granted=False)
         if status == "success":
-            self._keep(task, task.name, outputs)
+            self.endings.keep(task, task.name, outputs)
         self._release_key(task)
         self._pass_place_on(task)
         self._retries.forget(task)
@@ -481,15 +384,6 @@ class Lifecycle:
         self._run.observer.task_ended(task, reported, outputs)
         task.attempts.clear()  # they refer to the task, so only the collector would free them
         self._driver.end_call(task.call, outputs, status, ending)
-
-    def _keep(self, task: Task, name: str, outputs: Any) -> None:
-        attempt = task.attempts[-1]
-        folder = None if attempt.folder_is_cached else attempt.folder
-        call = task.call
-        if folder or not call.sample:  # a sample's cached steps need no keeping
-            self._run.finished.append(
-                Finished(name, outputs, folder, call.scattered_inputs, call.sample)
-            )
 
     @contextlib.contextmanager
     def _handling_errors(self, task: Task) -> Iterator[None]:
@@ -501,24 +395,12 @@ class Lifecycle:
         except StoppedError:
             self.stop(task)
         except CacheError as error:
-            self._end_run(error)
+            self.endings.stop_run(error)
             self.stop(task)
         except Exception as error:
             if task.state not in TRANSITIONS:  # it has ended, so the workflow raised this
                 raise
             self._fail_to_start(task, error)
-
-    def _log_error(self, task: Task, error: BaseException) -> None:
-        """Log a task's error. One that decides cwltool's exit code is raised at the end instead."""
-        if not task.call.sample and (task.call.context.toplevel or has_own_exit_code(error)):
-            self.error = self.error or error
-        else:
-            trace = error if task.call.context.debug else None
-            logger.error("[job %s] %s", task.name, message_of(error), exc_info=trace)
-
-    def _end_run(self, error: Exception) -> None:
-        self.error = self.error or error
-        self._backend.stop.set()
 
 
 def _search(task: Task, lookup: Lookup, gpu_count: int) -> Hit | None:

@@ -13,7 +13,8 @@ from typing import Protocol
 
 from cwl_cuda.base.log import logger
 from cwl_cuda.runner.tasks.earlier_jobs import EarlierJobs
-from cwl_cuda.runner.tasks.lifecycle import Lifecycle, Run
+from cwl_cuda.runner.tasks.lifecycle import Lifecycle
+from cwl_cuda.runner.tasks.run import Run
 from cwl_cuda.runner.tasks.states import State, TaskTable
 from cwl_cuda.runner.tasks.task import Task
 from cwl_cuda.runner.tasks.workers import Workers
@@ -91,7 +92,7 @@ class MainLoop:
             self._earlier_jobs.close(
                 is_complete=not self._backend.ending, is_stopped=bool(self.signal)
             )
-        self.error = self._lifecycle.error or self.error or self._backend.stop.error
+        self.error = self._lifecycle.endings.error or self.error or self._backend.stop.error
         if not self.signal:
             with self._keeping_errors():
                 self._driver.wind_up()
