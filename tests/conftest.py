@@ -1,3 +1,4 @@
+import compileall
 import importlib.util
 import json
 import logging
@@ -29,6 +30,8 @@ settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and would pass that on to the runs that tests stop.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 runpy.run_path(str(TESTS / "offline/sitecustomize.py"))["install"]()
+# Under PYTHONDONTWRITEBYTECODE, each run that a test starts would compile the whole package.
+compileall.compile_dir(TESTS.parent / "cwl_cuda", quiet=1)
 
 
 @pytest.hookimpl(tryfirst=True)
