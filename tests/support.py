@@ -298,3 +298,11 @@ def index_and_read(making=":", reading=":"):
     }
     outputs = {"read_": {"type": "string", "outputSource": "read/out"}}
     return workflow(**steps) | {"inputs": {"reference": "File"}, "outputs": outputs}
+
+
+def with_empty_folders():
+    """Return a tool that lists the empty Directory literals that it gets, and its inputs."""
+    empty = {"class": "Directory", "basename": "empty", "listing": []}
+    staged = {"InitialWorkDirRequirement": {"listing": [empty | {"basename": "staged"}]}}
+    given = {"n": {"class": "Directory", "basename": "outer", "listing": [empty]}}
+    return tool('find staged -type d; cd "$1" && find . -type d', staged), given

@@ -29,6 +29,7 @@ from support import (
     tool,
     two_cpus,
     until,
+    with_empty_folders,
     workflow,
     write,
 )
@@ -490,3 +491,11 @@ def test_a_link_to_a_staged_input_works_in_the_next_container_but_no_other_link(
         result = cli(*argv, path, write("job.json", {"reference": reference}))
         assert result.json["read"] == f"ACGT\n{status}\n"
         assert reported()["index"]["status"] == status
+
+
+@pytest.mark.parametrize("name", [*DETACHED, "apptainer"])
+def test_an_empty_directory_literal_is_a_folder_in_a_container(cli, engine, name):
+    options, image = engine(name)
+    process, given = with_empty_folders()
+    argv = (*options, "--for-step", f"*:image={image}", document(process))
+    assert cli(*argv, write("job.json", given)).printed == "staged\n.\n./empty"

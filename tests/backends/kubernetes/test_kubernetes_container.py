@@ -20,6 +20,7 @@ from support import (
     reported,
     tool,
     until,
+    with_empty_folders,
     write,
 )
 
@@ -194,3 +195,9 @@ def test_a_claim_that_is_not_the_runners_folder_never_gives_an_empty_input(
 def test_a_link_to_a_staged_input_works_in_the_next_pod(k8s, cli):
     given = job(reference=write("ref.fa", "ACGT\n"))
     assert cli(*k8s.bare, document(index_and_read()), given).json["read"] == "ACGT\n"
+
+
+def test_an_empty_directory_literal_is_a_folder_in_a_pod(k8s, cli):
+    process, given = with_empty_folders()
+    result = cli(*k8s.bare, document(process), write("job.json", given))
+    assert result.printed == "staged\n.\n./empty"

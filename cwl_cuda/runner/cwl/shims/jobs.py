@@ -22,7 +22,7 @@ from cwltool.job import JobBase
 from cwltool.secrets import SecretStore
 from cwltool.singularity import SingularityCommandLineJob
 from cwltool.udocker import UDockerCommandLineJob
-from cwltool.utils import visit_class
+from cwltool.utils import create_tmp_dir, visit_class
 
 from cwl_cuda.base.files import remove_tree
 from cwl_cuda.launch.command import Command, Container, Mount
@@ -150,6 +150,19 @@ class _Routed(_Facts):
     ) -> None:
         self._mounts += (Mount(source, target, writable),)
         super().append_volume(runtime, source, target, writable, **more)  # type: ignore[misc]
+
+    def add_volumes(
+        self, pathmapper: Any, runtime: list[str], tmpdir_prefix: str, **more: Any
+    ) -> None:
+        """Add the empty Directory literals too. cwltool mounts only what a literal holds."""
+        super().add_volumes(pathmapper, runtime, tmpdir_prefix, **more)  # type: ignore[misc]
+        entries = [entry for _, entry in pathmapper.items() if entry.staged]
+        literals = {e.target for e in entries if e.type == "Directory" and e.resolved[:2] == "_:"}
+        for target in sorted(literals - {os.path.dirname(entry.target) for entry in entries}):
+            if target.startswith(f"{self.builder.outdir}/"):
+                os.makedirs(self.outdir + target.removeprefix(self.builder.outdir), exist_ok=True)
+            else:
+                self.append_volume(runtime, create_tmp_dir(tmpdir_prefix), target)
 
     def describe_container(self, argv: list[str], context: RuntimeContext) -> Container:
         """Return as data what the engine's arguments ask for."""
