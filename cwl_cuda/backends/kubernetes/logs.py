@@ -80,6 +80,7 @@ class LogCopier:
                     new += text
             if new:
                 self._sink(bytes(new))
+        self.has_gap |= is_first and was_cut and to_skip > 0  # the new file is still empty
 
 
 def _stamped(chunks: Iterable[bytes]) -> Iterator[list[tuple[bytes, bytes]]]:

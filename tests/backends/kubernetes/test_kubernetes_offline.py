@@ -260,6 +260,7 @@ def test_doctor_starts_no_image_on_this_host(cli):
         ([b"1", b" one\n2 two\n2 th", b"ree\n3 four\n"], b"one\ntwo\nthree\nfour\n", False),
         ([b"2 two\n2 three\n1 late\n"], b"one\ntwo\nthree\nlate\n", False),
         ([b"4 new\n4 \n"], b"one\ntwo\nthnew\n\n", True),
+        ([], b"one\ntwo\nth", True),
     ],
 )
 def test_a_log_that_is_cut_goes_on_with_no_repeat_and_a_gap_is_noticed(second, right, has_gap):
