@@ -11,14 +11,17 @@ pytestmark = [pytest.mark.engine("kubernetes"), javascript]
 
 def test_our_suite_passes_but_for_the_gpus_of_peers(k8s):
     """The menu lets a run refuse what no node has. Without it, the run waits for an autoscaler."""
-    left_out = ",".join(f"v1_{minor}_peers_visible" for minor in range(3))
-    options = ["--test", "conformance_tests.yaml", "-S", left_out, "-j3", "--timeout=120"]
+    peers, ranges = (
+        ",".join(f"v1_{minor}_{name}" for minor in range(3)) for name in ("peers_visible", "range")
+    )
     runner = [*k8s.claim, *k8s.image, f"--tmpdir-prefix={k8s.folder}/"]
     runner += ["--instance-types", EXAMPLES / "kubernetes/menu.yml"]
-    argv = [BIN / "cwltest", *options, "--tool", "cwl-cuda", "--", *runner]
-    done = run_cwltest(argv, TESTS / "conformance")
-    assert done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
-    assert done.stderr.count("Test [") == 75
+    # A range asks for the whole quota, which is never free while other cases run beside it.
+    for count, options in ((72, ["-S", f"{peers},{ranges}", "-j3"]), (3, ["-s", ranges, "-j1"])):
+        argv = [BIN / "cwltest", "--test", "conformance_tests.yaml", *options, "--tool", "cwl-cuda"]
+        done = run_cwltest([*argv, "--", *runner], TESTS / "conformance")
+        assert done.returncode == 0 and "All tests passed" in done.stderr, done.stderr
+        assert done.stderr.count("Test [") == count
 
 
 def test_a_sample_of_the_cwl_projects_suite_passes(k8s):
