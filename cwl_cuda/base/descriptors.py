@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from cwl_cuda.base.marks import spawning
+
 _PER_STEP = 12  # at the most, while it starts
 _LATER = 2  # that a running step may still open
 _SPARE = 64
@@ -20,7 +22,8 @@ def room_for_steps(running: int, starting: int) -> float:
         return plenty if soft > 0 else math.inf
     if soft != hard:
         with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+            with spawning:  # or a step that is being started would inherit the new limit
+                resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
             return room_for_steps(running, starting)
     try:
         free = soft - psutil.Process().num_fds() - _SPARE - _LATER * running

@@ -19,7 +19,7 @@ _FLAG = 1 << 2 * _HALF
 _LOWER = (1 << _HALF) - 1
 _LIMIT = re.compile(rb"^Max file locks +([0-9]+) ", re.MULTILINE)
 _OWN = resource.getrlimit(_LOCKS)[0]  # the limit differs from this only while a child starts
-_spawning = threading.Lock()
+spawning = threading.Lock()
 _dice = random.Random()
 
 
@@ -32,7 +32,7 @@ def new_mark() -> int:
 @contextlib.contextmanager
 def inheriting_mark(mark: int | None) -> Iterator[None]:
     """Make a child started in this block inherit the mark, if the hard limit allows it."""
-    with _spawning:
+    with spawning:
         before = resource.getrlimit(_LOCKS)
         if not mark or 0 <= before[1] < mark:
             yield

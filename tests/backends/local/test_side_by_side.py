@@ -2,7 +2,9 @@
 
 import errno
 import os
+import resource
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,8 @@ from support import (
     write,
 )
 
+from cwl_cuda.base.descriptors import room_for_steps
+from cwl_cuda.base.marks import inheriting_mark
 from cwl_cuda.leases import folder
 
 MASK = 'echo "${CUDA_VISIBLE_DEVICES-unset}"'
@@ -234,3 +238,18 @@ def test_a_drain_outlasts_a_jump_of_the_clock_but_not_a_reboot(cli, monkeypatch)
     assert cli("status", *where, "--json").json["gpus"][0]["drained"]
     monkeypatch.setattr("cwl_cuda.leases.store.boot_id", lambda: "another")
     assert not cli("status", *where, "--json").json["gpus"][0]["drained"]
+
+
+def test_the_limit_on_open_files_is_not_raised_while_a_step_is_being_started():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    raising = threading.Thread(target=room_for_steps, args=(before[1], 0))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (before[1] - 1, before[1]))
+    try:
+        with inheriting_mark(None):
+            raising.start()
+            raising.join(0.3)
+            assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] < before[1]
+        raising.join()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == before[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
