@@ -159,7 +159,7 @@ def test_a_cancelled_element_hangs_no_consumer(cli, spawn, journal):
 
 @javascript
 def test_outputs_and_cache_keys_are_those_of_the_barrier(cli):
-    argv = (shared("workflows") / "stream-cases.cwl", write("job.json", {"waits": [1.5, 0.2, 0]}))
+    argv = (shared("workflows") / "stream-cases.cwl", write("job.json", {"waits": [10, 0.2, 0]}))
     streamed = cli(*PARALLEL, "--cachedir", "a", *argv).json
     steps = reported()
     early = {name for name in steps if (steps[name]["started"] or 2e9) < steps["a"]["ended"]}
