@@ -159,10 +159,15 @@ class _Routed(_Facts):
         entries = [entry for _, entry in pathmapper.items() if entry.staged]
         literals = {e.target for e in entries if e.type == "Directory" and e.resolved[:2] == "_:"}
         for target in sorted(literals - {os.path.dirname(entry.target) for entry in entries}):
-            if target.startswith(f"{self.builder.outdir}/"):
-                os.makedirs(self.outdir + target.removeprefix(self.builder.outdir), exist_ok=True)
+            if path := self._in_outdir(target):
+                os.makedirs(path, exist_ok=True)
             else:
                 self.append_volume(runtime, create_tmp_dir(tmpdir_prefix), target)
+
+    def _in_outdir(self, seen: str) -> str | None:
+        """Return the host's path for one that the tool sees inside its output folder."""
+        is_inside = seen.startswith(f"{self.builder.outdir}/")
+        return self.outdir + seen.removeprefix(self.builder.outdir) if is_inside else None
 
     def describe_container(self, argv: list[str], context: RuntimeContext) -> Container:
         """Return as data what the engine's arguments ask for."""
@@ -207,8 +212,8 @@ class _Routed(_Facts):
         for file in literals if store and self.generatemapper else ():
             if store and store.has_secret(file.get("contents")):
                 target = self.generatemapper.mapper(file["location"]).target
-                if target.startswith(f"{self.builder.outdir}/"):
-                    paths.append(self.outdir + target.removeprefix(self.builder.outdir))
+                if path := self._in_outdir(target):
+                    paths.append(path)
         return list(filter(os.path.isfile, paths))
 
     def fail_with(self, code: int) -> None:
